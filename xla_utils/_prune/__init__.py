@@ -1,0 +1,1 @@
+"""Cutting a graph down to what lies between its feeds and its fetches."""
