@@ -1,0 +1,1 @@
+"""Operators whose result size depends on data, run at static shapes."""

@@ -1,0 +1,128 @@
+"""The decorator: it routes operators to their rules, then settles the sizes with one read."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from xla_utils import _xla
+from xla_utils._shapes import selection
+from xla_utils._shapes.padded import Check, Padded, pending_checks, refuse
+from xla_utils._shapes.rules import apply_rule
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_SELECTIONS: dict[str, Callable[..., Any]] = {
+    "argwhere": selection.nonzero,
+    "masked_select": selection.masked_select,
+    "nonzero": selection.nonzero,
+    "unique": selection.unique,
+}
+_UNSUPPORTED_SELECTIONS = frozenset({"bincount", "unique_consecutive"})
+
+
+def shape_checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run `unique`, `nonzero`, `masked_select` and mask indexing in `function` at static shapes.
+
+    Their results are padded to the largest size that they could have, so XLA compiles once per input shape.
+    Where two sizes must agree, they are compared when the function returns, and `ShapeMismatchError` is
+    raised if they differ; a size of 1 that depends on data does not broadcast. An operator that has no rule
+    for padded operands raises `NotImplementedError`.
+
+    On XLA, a result whose size depends on data is returned on the host, since trimming it on the device would
+    compile once per size. Other results stay where they are. Gradients flow through both.
+    """
+    if not callable(function):
+        raise TypeError(f"shape_checked decorates a function, got {function!r}")
+
+    @functools.wraps(function, updated=())
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if pending_checks.get() is not None:  # the enclosing call settles everything
+            return function(*args, **kwargs)
+        checks: list[Check] = []
+        token = pending_checks.set(checks)
+        try:
+            with _Padding():
+                results = function(*args, **kwargs)
+        finally:
+            pending_checks.reset(token)
+        return _settle(results, checks)
+
+    return checked
+
+
+class _Padding(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", repr(func))
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", name)
+        padded = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Padded)]
+        if any(tensor.rows.requires_grad for tensor in padded) and _in_custom_function():
+            refuse("a custom autograd.Function")
+
+        if name in _SELECTIONS:
+            return _SELECTIONS[name](*args, **kwargs)
+        if name == "where" and len(args) + len(kwargs) == 1:
+            return selection.nonzero(*args, *kwargs.values(), as_tuple=True)
+        if name in _UNSUPPORTED_SELECTIONS or (name == "repeat_interleave" and _repeats_vary(args, kwargs)):
+            refuse(name, "(the size of its result depends on data)")
+        if name == "__getitem__" and _has_mask(args[1]):
+            return selection.getitem(*args)
+        if name == "__setitem__" and _has_mask(args[1]):
+            return _assign(*args)
+        return apply_rule(name, func, args, kwargs) if padded else func(*args, **kwargs)
+
+
+def _in_custom_function() -> bool:
+    """Autograd cannot see a padded argument's rows there. Only there is forward-mode AD switched off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _repeats_vary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    repeats = kwargs.get("repeats", args[:2][-1] if args else None)
+    return isinstance(repeats, torch.Tensor) and kwargs.get("output_size") is None
+
+
+def _has_mask(key: Any) -> bool:
+    return any(map(selection.is_mask, key if isinstance(key, tuple) else (key,)))
+
+
+def _assign(target: torch.Tensor, mask: Any, value: Any) -> None:
+    if any(isinstance(v, Padded | tuple) for v in (target, mask, value)) or getattr(value, "ndim", 0) > 0:
+        refuse("__setitem__", "through a mask, except of one number (torch.where does the rest)")
+    if mask.shape != target.shape[: mask.dim()]:
+        raise IndexError(f"a mask of shape {list(mask.shape)} cannot index a tensor of {list(target.shape)}")
+    mask = mask.reshape(*mask.shape, *[1] * (target.dim() - mask.dim())).to(target.device)
+    target.copy_(torch.where(mask, torch.as_tensor(value, dtype=target.dtype, device=target.device), target))
+
+
+def _settle(results: Any, checks: list[Check]) -> Any:
+    """Compute the results and all sizes together, run the checks, and cut the padding off."""
+    leaves, structure = pytree.tree_flatten(results)
+    padded = [leaf for leaf in leaves if isinstance(leaf, Padded)]
+    sizes = [size for check in checks for size in (check.value, check.expected)] + [p.count for p in padded]
+    unread = [size for size in sizes if isinstance(size, torch.Tensor)]
+    if not unread:
+        return results
+
+    packed = torch.stack([size.to(unread[0].device) for size in unread])
+    if packed.device.type == "xla":
+        tensors = [leaf.rows if isinstance(leaf, Padded) else leaf for leaf in leaves]
+        _xla.compute([packed, *(t for t in tensors if getattr(t, "device", None) == packed.device)])
+    read = iter(packed.cpu().tolist())
+    values = iter([next(read) if isinstance(size, torch.Tensor) else size for size in sizes])
+    for check in checks:
+        value, expected = next(values), next(values)
+        if value != expected:
+            raise check.error(value, expected)
+
+    def trim(leaf: Padded) -> torch.Tensor:
+        rows = leaf.rows.cpu() if leaf.rows.device.type == "xla" else leaf.rows
+        return rows[: next(values)]
+
+    return pytree.tree_unflatten([trim(v) if isinstance(v, Padded) else v for v in leaves], structure)
