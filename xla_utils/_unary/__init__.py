@@ -1,0 +1,1 @@
+"""Chains of elementwise operators as one operator."""
