@@ -1,0 +1,103 @@
+"""Device memory that XLA updates in place."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torch_tpu_embed import _xla
+from torch_tpu_embed._backends.packing import LANES, Packing, read_fields, write_fields
+from torch_tpu_embed._distributed.exchange import Exchange
+from torch_tpu_embed._plan import ceil_div
+
+_TILE_LINES = 8
+
+_owners: "weakref.WeakValueDictionary[tuple[torch.device, int], Buffer]" = weakref.WeakValueDictionary()
+_owners_lock = threading.Lock()
+
+
+class Buffer:
+    """At least `lines` lines on each shard, of a byte size that nothing else in the graph has.
+
+    torch-xla donates buffers without saying to which output, and the compiler pairs them by size. When two of
+    one size are crossed, both are copied on every step. So each buffer takes a prime number of tiles, as
+    dense weights seldom do, and one that no other live buffer has.
+    """
+
+    def __init__(
+        self,
+        lines: int,
+        lanes: int,
+        dtype: torch.dtype,
+        exchange: Exchange,
+        device: torch.device,
+        abstract: bool,
+    ) -> None:
+        self._exchange = exchange
+        self._token: Tensor | None = None
+        with _owners_lock:
+            tiles = next(
+                tiles
+                for tiles in itertools.count(max(ceil_div(lines, _TILE_LINES) + 1, 5))
+                if all(tiles % factor for factor in range(2, math.isqrt(tiles) + 1))
+                and (device, tiles * lanes // LANES) not in _owners
+            )
+            _owners[device, tiles * lanes // LANES] = self
+        shape = (exchange.parts * tiles * _TILE_LINES, lanes)
+        if abstract:
+            self.tensor = exchange.distribute(_xla.placeholder(shape, dtype).view(shape))
+        else:
+            self.tensor = exchange.distribute(torch.zeros(shape, dtype=dtype, device=device))
+            _xla.sync()
+
+    def local(self) -> Tensor:
+        return self._exchange.local(self.tensor)
+
+    def token(self) -> Tensor:
+        """A local int32 `[1]` zero that depends on every read of this buffer in the pending graph."""
+        if self._token is None or not _xla.is_pending(self._token):
+            return torch.zeros(1, dtype=torch.int32, device=self.tensor.device)
+        return self._exchange.local(self._token)
+
+    def note_read(self, token: Tensor) -> None:
+        self._token = self._exchange.joined(token)
+
+    def replace(self, local: Tensor) -> None:
+        """Copying into the same tensor is what makes torch-xla donate its memory."""
+        self.tensor.copy_(self._exchange.joined(local))
+        self._token = None
+
+
+class PackedBuffer(Buffer):
+    """The fields of one `Packing`, for every local row."""
+
+    def __init__(
+        self, packing: Packing, rows: int, exchange: Exchange, device: torch.device, abstract: bool
+    ) -> None:
+        lines = ceil_div(rows, packing.records_per_line)
+        super().__init__(lines, packing.line_lanes, torch.int32, exchange, device, abstract)
+        self.packing = packing
+        self.names = [field.name for field in packing.fields]
+
+    def read(self, rows: Tensor) -> dict[str, Tensor]:
+        *fields, token = read_fields(self.local(), rows, self.token(), packing=self.packing)
+        self.note_read(token)
+        return dict(zip(self.names, fields))
+
+    def write(self, rows: Tensor, values: Mapping[str, Tensor], live: Tensor | None = None) -> None:
+        if names := tuple(name for name in self.names if name in values):
+            operands = [*(values[name] for name in names), *([] if live is None else [live])]
+            (updated,) = write_fields(
+                self.local(),
+                rows,
+                self.token(),
+                *operands,
+                packing=self.packing,
+                names=names,
+                masked=live is not None,
+            )
+            self.replace(updated)

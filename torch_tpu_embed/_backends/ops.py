@@ -1,0 +1,146 @@
+"""Row gathers, scatters and sorts as XLA ops.
+
+torch's own indexing ops widen indices to int64, wrap negative ones, and cannot say that they are sorted.
+Here an index out of range reads some row and writes none, which is what padding needs.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_tpu_embed import _xla
+from torch_tpu_embed._plan import NO_ROW
+from torch_tpu_embed._xla import Op
+
+Combine = Callable[[Op, Op], Op]
+
+
+def sizes(op: Op) -> tuple[int, ...]:
+    return tuple(op.shape().sizes)
+
+
+def constant(like: Op, value: float, shape: Sequence[int] = (), dtype: str | None = None) -> Op:
+    scalar = _xla.builder().Op.scalar(like.builder(), value, dtype or like.shape().dtype)
+    return scalar.broadcast(tuple(shape))
+
+
+def iota(like: Op, shape: Sequence[int], axis: int) -> Op:
+    xb = _xla.builder()
+    return xb.Op.iota(like.builder(), xb.mkshape("s32", shape), axis)
+
+
+def per_row(op: Op, shape: Sequence[int]) -> Op:
+    """A vector, repeated along the later axes of `shape`."""
+    return op.broadcast_in_dim(tuple(shape), (0,))
+
+
+def concat(ops: Sequence[Op], axis: int) -> Op:
+    return ops[0] if len(ops) == 1 else _xla.builder().Op.concat_in_dim(ops, axis)
+
+
+def add(a: Op, b: Op) -> Op:
+    return a + b
+
+
+def gather(source: Op, index: Op) -> Op:
+    row = sizes(source)[1:]
+    return _xla.builder().mkop(
+        "Gather",
+        (source.op, index.op),
+        offset_dims=tuple(range(1, len(row) + 1)),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+        index_vector_dim=1,
+        slice_sizes=(1, *row),
+    )
+
+
+def scatter(target: Op, index: Op, updates: Op, combine: Combine, *, ascending: bool) -> Op:
+    scalar = target.shape().as_scalar()
+    computation = _xla.builder().create_computation("combine", combine, (scalar, scalar))
+    window = tuple(range(1, len(sizes(target))))
+    return target.scatter(index, updates, computation, window, (0,), (0,), 1, indices_are_sorted=ascending)
+
+
+def sum_runs(values: Op, runs: Op, count: int) -> Op:
+    """Row `r` of the result is the sum of the `values` whose entry in the ascending `runs` is `r`."""
+    return scatter(constant(values, 0, (count, sizes(values)[1])), runs, values, add, ascending=True)
+
+
+@_xla.kernel
+def take(source: Op, index: Op) -> Op:
+    return gather(source, index)
+
+
+@_xla.kernel
+def pool(source: Op, picks: Op, runs: Op, *gains: Op, count: int) -> Op:
+    """Sums runs of `source[picks] * gains`. Padding is in no run, so not even an infinity leaks from it."""
+    values = gather(source, picks)
+    for gain in gains:
+        values = values * per_row(gain, sizes(values))
+    return sum_runs(values, runs, count)
+
+
+@_xla.kernel
+def add_rows(dense: Op, rows: Op, values: Op) -> Op:
+    return scatter(dense, rows, values, add, ascending=False)
+
+
+@_xla.kernel
+def reduce_rows(start: Op, rows: Op, values: Op, *, largest: bool) -> Op:
+    return scatter(start, rows, values, lambda a, b: a.max(b) if largest else a.min(b), ascending=False)
+
+
+@_xla.kernel
+def split(source: Op, *, counts: tuple[int, ...]) -> list[Op]:
+    starts = [sum(counts[:index]) for index in range(len(counts))]
+    return [source.slice_in_dim(start, start + count, 0) for start, count in zip(starts, counts)]
+
+
+@_xla.kernel
+def look_up_by_range(rows: Op, by_range: Op, *, edges: tuple[int, ...]) -> Op:
+    """For each row, `by_range[number of edges at or below it]`."""
+    shape = (sizes(rows)[0], len(edges))
+    if not edges:
+        return by_range.reshape(()).broadcast(shape[:1])
+    bounds = _xla.builder().Op.constant(rows.builder(), torch.tensor(edges, dtype=torch.int32, device="cpu"))
+    passed = (per_row(rows, shape) >= bounds.broadcast(shape[:1])).cast("s32")
+    return gather(by_range, passed.reduce(constant(rows, 0), add, (1,)))
+
+
+@_xla.kernel
+def route_ids(ids: Op, *, shards: int, start: int) -> list[Op]:
+    """`RowMap.locate` on the device: `[shards * ids]` local rows, and each id's place among them.
+
+    Run `s` has the rows of the ids that shard `s` owns, and `NO_ROW` for all others and for negative ids.
+    """
+    (count,) = sizes(ids)
+    shape, divisor = (shards, count), constant(ids, shards)
+    owners, rows = ids % divisor, ids / divisor + constant(ids, start)
+    owned = (owners.broadcast(shape[:1]) == iota(ids, shape, 0)) & (ids >= constant(ids, 0)).broadcast(
+        shape[:1]
+    )
+    wanted = owned.select(rows.broadcast(shape[:1]), constant(ids, NO_ROW, shape))
+    return [wanted.reshape((shards * count,)), owners * constant(ids, count) + iota(ids, (count,), 0)]
+
+
+@_xla.kernel
+def sum_by_row(rows: Op, values: Op, *, count: int) -> list[Op]:
+    """At most `count` distinct rows, ascending and padded with `NO_ROW`, and the sum of each one's values."""
+    xb, (length,) = _xla.builder(), sizes(rows)
+    compare = xb.create_computation("compare", lambda a, b, _i, _j: a < b, [rows.shape().as_scalar()] * 4)
+    pairs = xb.Op.sort([rows, iota(rows, (length,), 0)], compare, dimension=0, is_stable=True)
+    ascending, order = pairs.get_tuple_element(0), pairs.get_tuple_element(1)
+    previous = concat([ascending.slice_in_dim(0, 1, 0), ascending.slice_in_dim(0, length - 1, 0)], 0)
+    runs = _running_sum((ascending != previous).cast("s32"))
+    distinct = scatter(
+        constant(rows, NO_ROW, (count,)), runs, ascending, lambda a, b: a.min(b), ascending=True
+    )
+    return [distinct, sum_runs(gather(values, order), runs, count)]
+
+
+def _running_sum(values: Op) -> Op:
+    """A window as long as the vector: the form that XLA's compilers rewrite into a scan."""
+    (length,) = sizes(values)
+    zero = constant(values, 0)
+    return values.pad(zero, ((length - 1, 0, 0),)).reduce_window(zero, add, (length,), (1,))

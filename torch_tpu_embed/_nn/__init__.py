@@ -1,0 +1,1 @@
+"""The modules and `convert`: thin, with no arithmetic of their own."""

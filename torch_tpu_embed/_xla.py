@@ -1,0 +1,167 @@
+"""Every call into torch-xla, private ones included. torch-xla is imported on first use."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Op = Any  # torch_xla.core.xla_builder.Op
+
+
+@functools.cache
+def package() -> Any:
+    try:
+        import torch_xla
+        import torch_xla.core.xla_builder
+        import torch_xla.core.xla_model
+        import torch_xla.distributed.spmd
+        import torch_xla.runtime
+    except ImportError as error:
+        raise ImportError("XLA devices need torch-xla: pip install 'torch-tpu-embed[xla]'") from error
+    return torch_xla
+
+
+def builder() -> Any:
+    return package().core.xla_builder
+
+
+def current_device() -> torch.device:
+    return package().device()
+
+
+def replica_count() -> int:
+    return package().runtime.world_size()
+
+
+def replica_ordinal() -> int:
+    return package().runtime.global_ordinal()
+
+
+def is_spmd() -> bool:
+    return "torch_xla" in sys.modules and package().runtime.is_spmd()
+
+
+def sync() -> None:
+    """Runs the pending graph. Only here does an in-place update reuse its buffer."""
+    package().sync(wait=True, reset_scope=False)
+
+
+def is_pending(tensor: Tensor) -> bool:
+    """Whether reading `tensor` would have to run a graph."""
+    return bool(package()._XLAC._check_tensor_need_materialization([tensor])[0])
+
+
+@contextlib.contextmanager
+def lazily() -> Iterator[None]:
+    """In eager mode, traces the block as one graph and then runs it. Run op by op, an update would copy its
+    table and a manually sharded tensor would abort the process."""
+    bindings = package()._XLAC
+    if not bindings._get_use_eager_mode():
+        yield
+        return
+    bindings._set_use_eager_mode(False)
+    try:
+        yield
+        sync()
+    finally:
+        bindings._set_use_eager_mode(True)
+
+
+def upload(arrays: Sequence[np.ndarray], device: torch.device, mesh: Any = None) -> list[Tensor]:
+    """One transfer for all arrays, each split along its first axis over `mesh` if there is one."""
+    tensors = [torch.from_numpy(array) for array in arrays]
+    shardings = None
+    if mesh is not None:
+        spmd = package().distributed.spmd
+        shardings = [spmd.ShardingSpec(mesh, by_rows(tensor)).xla_spec(tensor) for tensor in tensors]
+    return package()._XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), shardings)
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A graph parameter with no memory behind it. A graph that reads one can be compiled, but not run."""
+    return builder().create_placeholder_tensor(tuple(shape), dtype)
+
+
+def kernel(build: Callable[..., Op | Sequence[Op]]) -> Callable[..., list[Tensor]]:
+    """Makes a function of XLA ops callable on tensors, as one traced node that is built once per shape.
+
+    Positional arguments are tensors. Keyword arguments are hashable constants.
+    """
+
+    @functools.lru_cache(maxsize=1024)
+    def computation(shapes: tuple[Any, ...], constants: tuple[Any, ...]) -> Any:
+        xb = builder()
+
+        def root(*parameters: Op) -> Op:
+            result = build(*parameters, **dict(constants))
+            if not isinstance(result, Sequence):
+                return result
+            return result[0] if len(result) == 1 else xb.Op.tuple(result)
+
+        parameters = [xb.mkshape(xb.Op.from_torch_type(dtype), sizes) for sizes, dtype in shapes]
+        return xb.create_computation(build.__name__, root, parameters)
+
+    @functools.wraps(build)
+    def call(*tensors: Tensor, **constants: Hashable) -> list[Tensor]:
+        built = computation(tuple((tuple(t.shape), t.dtype) for t in tensors), tuple(constants.items()))
+        return package()._XLAC._xla_user_computation(f"xla::{build.__name__}", list(tensors), built)
+
+    return call
+
+
+def replica_all_to_all(tensor: Tensor, replicas: Sequence[int]) -> Tensor:
+    """Exchanges equal runs of the first axis between replicas.
+
+    torch-xla orders collectives by adding a number from each result to the next input, so one infinity
+    spoils every later collective. This one takes a fresh token and passes none on.
+    """
+    bindings, device = package()._XLAC, str(tensor.device)
+    users_token = bindings._get_all_reduce_token(device)
+    bindings._set_all_reduce_token(device, None)
+    token = bindings._get_all_reduce_token(device)
+    bindings._set_all_reduce_token(device, users_token)
+    return bindings._xla_all_to_all(tensor, token, 0, 0, len(replicas), [list(replicas)], False)[0]
+
+
+ROW_AXIS = "rows"
+
+
+def by_rows(tensor: Tensor) -> tuple[str | None, ...]:
+    return (ROW_AXIS, *[None] * (tensor.ndim - 1))
+
+
+def flat_mesh(mesh: Any) -> Any:
+    """The devices of `mesh`, in order, on one axis."""
+    spmd = package().distributed.spmd
+    if not isinstance(mesh, spmd.Mesh):
+        raise ValueError(f"mesh must be a torch_xla.distributed.spmd.Mesh. Received: {type(mesh)}")
+    if not is_spmd():
+        raise ValueError(
+            "A mesh needs SPMD mode. Call torch_xla.runtime.use_spmd() before making any tensor."
+        )
+    return spmd.Mesh(np.asarray(mesh.device_ids).reshape(-1), (mesh.size(),), (ROW_AXIS,))
+
+
+def mark_sharding(tensor: Tensor, mesh: Any, spec: tuple[str | None, ...]) -> None:
+    package()._XLAC._xla_mark_sharding(tensor, mesh.get_op_sharding(spec))
+
+
+def to_shard(tensor: Tensor, mesh: Any) -> Tensor:
+    """Enters a manual region. The result must not outlive the traced step, nor reach the host."""
+    mark_sharding(tensor, mesh, by_rows(tensor))
+    return package()._XLAC._spmd_full_to_shard_shape(tensor)
+
+
+def from_shards(tensor: Tensor, mesh: Any) -> Tensor:
+    """Leaves a manual region, joining the shards along their first axis."""
+    bindings = package()._XLAC
+    bindings._mark_manual_sharding(tensor)
+    shape = (tensor.shape[0] * mesh.size(), *tensor.shape[1:])
+    return bindings._spmd_shard_to_full_shape(
+        tensor, mesh.get_op_sharding(by_rows(tensor)), shape, tensor.dtype
+    )
