@@ -79,9 +79,7 @@ class TableConfig:
             object.__setattr__(self, "initializer", self._checked_values(self.initializer))
         check_rule(self.optimizer)
         if not isinstance(self.combiner, str):
-            raise ValueError(
-                f"combiner should either be a str or be left out. Received: {_checks.show(self.combiner)}"
-            )
+            raise ValueError(f"combiner should either be a str or be left out. Received: {_checks.show(self.combiner)}")
         _checks.choice("combiner", self.combiner, ("mean", "sum", "sqrtn"))
         _check_name(self.name)
         if not isinstance(self.quantization_config, QuantizationConfig | None):
@@ -97,13 +95,11 @@ class TableConfig:
         array = np.asarray(values) if isinstance(values, list | tuple) else values
         if not (isinstance(array, Tensor) or (isinstance(array, np.ndarray) and array.dtype.kind in "fiu")):
             raise ValueError(
-                "initializer must be a callable (or None), or an array of numbers. "
-                f"Received: {_checks.show(values)}"
+                f"initializer must be a callable (or None), or an array of numbers. Received: {_checks.show(values)}"
             )
         if tuple(array.shape) != (self.vocabulary_size, self.dim):
             raise ValueError(
-                f"initializer has shape {list(array.shape)}, "
-                f"but the table is [{self.vocabulary_size}, {self.dim}]."
+                f"initializer has shape {list(array.shape)}, but the table is [{self.vocabulary_size}, {self.dim}]."
             )
         return array
 

@@ -37,9 +37,7 @@ class EmbeddingOptimizer(Optimizer):
         if isinstance(dense, EmbeddingOptimizer) or not (
             dense is None or dense is False or isinstance(dense, Optimizer)
         ):
-            raise TypeError(
-                f"dense must be a torch.optim optimizer, or False. Received: {_checks.show(dense)}"
-            )
+            raise TypeError(f"dense must be a torch.optim optimizer, or False. Received: {_checks.show(dense)}")
         handles = {id(table.handle.parameter) for table in self._tables}
         others = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in handles]
         if others and dense is None:
@@ -62,9 +60,7 @@ class EmbeddingOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [table.handle.group for table in self._tables] + (
-            self._dense.param_groups if self._dense else []
-        )
+        return [table.handle.group for table in self._tables] + (self._dense.param_groups if self._dense else [])
 
     @property
     def state(self) -> Any:  # type: ignore[override]
@@ -164,9 +160,7 @@ def _shifted(state_dict: dict[str, Any], offset: int) -> dict[str, Any]:
     """An optimizer's state dict with its parameters renumbered."""
     return {
         "state": {index + offset: state for index, state in state_dict["state"].items()},
-        "param_groups": [
-            {**g, "params": [i + offset for i in g["params"]]} for g in state_dict["param_groups"]
-        ],
+        "param_groups": [{**g, "params": [i + offset for i in g["params"]]} for g in state_dict["param_groups"]],
     }
 
 

@@ -106,7 +106,5 @@ def plan_stacks(tables: Sequence[TableConfig], shards: int) -> list[Stack]:
     for group in groups:
         first = tables[group[0]]
         row_map = RowMap(tuple(tables[i].vocabulary_size for i in group), shards if first.optimizer else 1)
-        stacks.append(
-            Stack(tuple(group), row_map, first.dim, first.dtype, first.optimizer, first.quantization_config)
-        )
+        stacks.append(Stack(tuple(group), row_map, first.dim, first.dtype, first.optimizer, first.quantization_config))
     return stacks

@@ -141,9 +141,7 @@ def flat_mesh(mesh: Any) -> Any:
     if not isinstance(mesh, spmd.Mesh):
         raise ValueError(f"mesh must be a torch_xla.distributed.spmd.Mesh. Received: {type(mesh)}")
     if not is_spmd():
-        raise ValueError(
-            "A mesh needs SPMD mode. Call torch_xla.runtime.use_spmd() before making any tensor."
-        )
+        raise ValueError("A mesh needs SPMD mode. Call torch_xla.runtime.use_spmd() before making any tensor.")
     return spmd.Mesh(np.asarray(mesh.device_ids).reshape(-1), (mesh.size(),), (ROW_AXIS,))
 
 
@@ -160,8 +158,8 @@ def to_shard(tensor: Tensor, mesh: Any) -> Tensor:
 def from_shards(tensor: Tensor, mesh: Any) -> Tensor:
     """Leaves a manual region, joining the shards along their first axis."""
     bindings = package()._XLAC
-    bindings._mark_manual_sharding(tensor)
-    shape = (tensor.shape[0] * mesh.size(), *tensor.shape[1:])
-    return bindings._spmd_shard_to_full_shape(
-        tensor, mesh.get_op_sharding(by_rows(tensor)), shape, tensor.dtype
+    bindings._mark_manual_sharding(
+        tensor, bindings.OpSharding([], [], [], package().distributed.spmd.ShardingType.MANUAL)
     )
+    shape = (tensor.shape[0] * mesh.size(), *tensor.shape[1:])
+    return bindings._spmd_shard_to_full_shape(tensor, mesh.get_op_sharding(by_rows(tensor)), shape, tensor.dtype)

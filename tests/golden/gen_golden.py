@@ -82,16 +82,16 @@ class Draw:
 
     def layout(self, form, table, batch, weights=None, empty=None, overflow=True):
         """The parts of a feature that stay fixed from one step to the next."""
-        out = dict(
-            form=form,
-            table=table,
-            weights=weights,
-            empty=empty,
-            lead=[batch],
-            width=self.int(3, 5),
-            length=0,
-            output_shape=None,
-        )
+        out = {
+            "form": form,
+            "table": table,
+            "weights": weights,
+            "empty": empty,
+            "lead": [batch],
+            "width": self.int(3, 5),
+            "length": 0,
+            "output_shape": None,
+        }
         if form in ("dense3", "sparse3", "sparse3_shaped", "ragged_folded"):
             out["lead"] = [batch, self.int(2, 3)]
         elif form in ("sparse4", "ragged_folded3"):
@@ -115,7 +115,7 @@ class Draw:
             ids[0], ids[1], ids[-1] = pool[0], pool[-1], pool[0]
             return {
                 "kind": "dense",
-                "ids": np.reshape(ids, lead if form == "dense1" else lead + [1]).tolist(),
+                "ids": np.reshape(ids, lead if form == "dense1" else [*lead, 1]).tolist(),
             }
 
         rows = [[self.pick(pool) for _ in range(self.int(1, width))] for _ in range(count)]
@@ -151,7 +151,7 @@ class Draw:
             if form.endswith("_gaps"):
                 columns = sorted(self.rng.choice(width, len(row), replace=False).tolist())
             indices += [[*map(int, np.unravel_index(r, lead)), c] for c in columns]
-        return {"kind": "sparse", "indices": indices, "ids": ids, "shape": lead + [width], "weights": weights}
+        return {"kind": "sparse", "indices": indices, "ids": ids, "shape": [*lead, width], "weights": weights}
 
     def row_weights(self, n, style):
         while True:
@@ -425,9 +425,7 @@ def train_case(draw, name, optimizer, scenario):
         "zero_gradient": [("t0", BAGS), ("t1", BAGS)],
     }.get(scenario, [("t0", BAGS)])
     empty = "ends" if scenario == "row0_unused" else None
-    layouts = {
-        f"f{k}": random_layout(draw, t, batch, forms, empty, overflow) for k, (t, forms) in enumerate(plan)
-    }
+    layouts = {f"f{k}": random_layout(draw, t, batch, forms, empty, overflow) for k, (t, forms) in enumerate(plan)}
     features = {n: feature_entry(x) for n, x in layouts.items()}
 
     opt = getattr(api, optimizer["type"])(**{k: v for k, v in optimizer.items() if k != "type"})
@@ -445,17 +443,14 @@ def train_case(draw, name, optimizer, scenario):
         # Step 2 draws from the upper rows only, so some rows skip a step and come back.
         pools = {t: rows[len(rows) // 2 :] if second else rows for t, rows in usable.items()}
         inputs = {
-            n: draw.batch(
-                dict(x, empty="all") if second and scenario == "empty_step" else x, pools[x["table"]]
-            )
+            n: draw.batch(dict(x, empty="all") if second and scenario == "empty_step" else x, pools[x["table"]])
             for n, x in layouts.items()
         }
         zeroed = {"f0"} if second and scenario == "zero_gradient" else set()
         with tf.GradientTape() as tape:
             out = look_up(layer, inputs)
         upstream = {
-            n: np.zeros(v.shape).tolist() if n in zeroed else draw.floats(tuple(v.shape))
-            for n, v in out.items()
+            n: np.zeros(v.shape).tolist() if n in zeroed else draw.floats(tuple(v.shape)) for n, v in out.items()
         }
         grads = tape.gradient(
             out,
@@ -466,10 +461,8 @@ def train_case(draw, name, optimizer, scenario):
         # inputs, since the CPU sparse lookup also lists row 0 as a filler for empty rows.
         grads = {t: tf.convert_to_tensor(g) for t, g in grads.items()}
 
-        def ids_in(table, names):
-            return sorted(
-                {int(i) for n in names if layouts[n]["table"] == table for i in np.ravel(inputs[n]["ids"])}
-            )
+        def ids_in(table, names, inputs=inputs):
+            return sorted({int(i) for n in names if layouts[n]["table"] == table for i in np.ravel(inputs[n]["ids"])})
 
         if optimizer["type"] == "Adam" and any(
             (np.abs(grads[t].numpy()[ids_in(t, set(layouts) - zeroed)]) < 1e-3).any() for t in tables
@@ -505,12 +498,10 @@ def train_cases(draw):
         return opt("Adam", sum_inside_sqrt=False, **kwargs)
 
     def adam_tuning():
-        return dict(beta_1=uniform(0.5, 0.85), beta_2=uniform(0.7, 0.98), epsilon=uniform(0.01, 0.2))
+        return {"beta_1": uniform(0.5, 0.85), "beta_2": uniform(0.7, 0.98), "epsilon": uniform(0.01, 0.2)}
 
     def penalties():
-        return dict(
-            l1_regularization_strength=uniform(0.1, 0.5), l2_regularization_strength=uniform(0.05, 0.5)
-        )
+        return {"l1_regularization_strength": uniform(0.1, 0.5), "l2_regularization_strength": uniform(0.05, 0.5)}
 
     def anything():
         return draw.pick(["single", "shared", "multi", "sequence"])

@@ -48,9 +48,7 @@ def unchanged(module):
     """Fail if the block changes a module's graph, annotations or weights."""
 
     def snapshot():
-        graph = [
-            (n.format_node(), list(n.users), copy.deepcopy(n.meta.get("custom"))) for n in module.graph.nodes
-        ]
+        graph = [(n.format_node(), list(n.users), copy.deepcopy(n.meta.get("custom"))) for n in module.graph.nodes]
         return graph, module.code, {k: (v.device, v.tolist()) for k, v in module.state_dict().items()}
 
     before = snapshot()
@@ -142,6 +140,4 @@ def encoder():
 
 
 def layer_nodes(module, path):
-    return [
-        n for n in module.graph.nodes if any(p == path for p, _ in n.meta.get("nn_module_stack", {}).values())
-    ]
+    return [n for n in module.graph.nodes if any(p == path for p, _ in n.meta.get("nn_module_stack", {}).values())]

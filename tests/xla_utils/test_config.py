@@ -21,9 +21,7 @@ BAD_FEEDS = [
 @pytest.mark.parametrize(
     "config",
     [
-        Config(
-            [Feed("foo", 123, "foo_debug"), Feed("bar")], [Fetch("baz", 456, "baz_debug"), Fetch("banana")]
-        ),
+        Config([Feed("foo", 123, "foo_debug"), Feed("bar")], [Fetch("baz", 456, "baz_debug"), Fetch("banana")]),
         Config([Feed("a"), Feed("b")], [Fetch("c"), Fetch("d")]),  # empty names never clash
         Config([Feed("a", name="n"), Feed("b", name="m")], [Fetch("c", name="n"), Fetch("d", name="m_data")]),
         Config([Feed("a", np.int64(1), shape=[None, 0, np.int32(3)])], FETCH),

@@ -76,9 +76,7 @@ def test_a_bundle_from_another_torch_xla_runs_its_stablehlo(monkeypatch, tmp_pat
 
 
 def test_calls_share_one_compile():
-    exported = export_whole(
-        fx.symbolic_trace(lambda x, scale: x.cos() * scale), torch.ones(7), torch.ones(())
-    )
+    exported = export_whole(fx.symbolic_trace(lambda x, scale: x.cos() * scale), torch.ones(7), torch.ones(()))
     with xla_activity() as activity:
         for scale in (0.0, 1.0, 2.5, 1.0):
             x = torch.randn(7)

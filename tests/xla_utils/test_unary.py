@@ -234,9 +234,7 @@ def check_random_fusion(tracer, program, device):
     if any(name == "chain" for name, _, _ in program.steps):
         assert len(fused.graph.nodes) < len(module.graph.nodes)
     fused, inputs = fused.to(device), support.random_inputs(device)
-    assert_close(
-        support.with_gradients(fused(*inputs), [*inputs, fused.weight]), expected, atol=1e-4, rtol=1e-4
-    )
+    assert_close(support.with_gradients(fused(*inputs), [*inputs, fused.weight]), expected, atol=1e-4, rtol=1e-4)
 
 
 @settings(max_examples=50)

@@ -81,9 +81,7 @@ class Backend(abc.ABC):
         """The gradient of a lookup's rows, from those of its activations. None stands for zeros."""
 
     @abc.abstractmethod
-    def merge(
-        self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]
-    ) -> list[Gradient]:
+    def merge(self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]) -> list[Gradient]:
         """Sums gradients into some that have no row in common, and can be contributed again.
 
         Every row of a table in `whole` steps, with that dense gradient, if any, added.

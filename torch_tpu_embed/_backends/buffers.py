@@ -75,9 +75,7 @@ class Buffer:
 class PackedBuffer(Buffer):
     """The fields of one `Packing`, for every local row."""
 
-    def __init__(
-        self, packing: Packing, rows: int, exchange: Exchange, device: torch.device, abstract: bool
-    ) -> None:
+    def __init__(self, packing: Packing, rows: int, exchange: Exchange, device: torch.device, abstract: bool) -> None:
         lines = ceil_div(rows, packing.records_per_line)
         super().__init__(lines, packing.line_lanes, torch.int32, exchange, device, abstract)
         self.packing = packing

@@ -68,6 +68,12 @@ def sum_runs(values: Op, runs: Op, count: int) -> Op:
 
 
 @_xla.kernel
+def row_range(like: Op, *, start: int, stop: int) -> Op:
+    """`torch.arange` would put every number into the program as a constant."""
+    return iota(like, (stop - start,), 0) + constant(like, start, dtype="s32")
+
+
+@_xla.kernel
 def take(source: Op, index: Op) -> Op:
     return gather(source, index)
 
@@ -117,9 +123,7 @@ def route_ids(ids: Op, *, shards: int, start: int) -> list[Op]:
     (count,) = sizes(ids)
     shape, divisor = (shards, count), constant(ids, shards)
     owners, rows = ids % divisor, ids / divisor + constant(ids, start)
-    owned = (owners.broadcast(shape[:1]) == iota(ids, shape, 0)) & (ids >= constant(ids, 0)).broadcast(
-        shape[:1]
-    )
+    owned = (owners.broadcast(shape[:1]) == iota(ids, shape, 0)) & (ids >= constant(ids, 0)).broadcast(shape[:1])
     wanted = owned.select(rows.broadcast(shape[:1]), constant(ids, NO_ROW, shape))
     return [wanted.reshape((shards * count,)), owners * constant(ids, count) + iota(ids, (count,), 0)]
 
@@ -133,9 +137,7 @@ def sum_by_row(rows: Op, values: Op, *, count: int) -> list[Op]:
     ascending, order = pairs.get_tuple_element(0), pairs.get_tuple_element(1)
     previous = concat([ascending.slice_in_dim(0, 1, 0), ascending.slice_in_dim(0, length - 1, 0)], 0)
     runs = _running_sum((ascending != previous).cast("s32"))
-    distinct = scatter(
-        constant(rows, NO_ROW, (count,)), runs, ascending, lambda a, b: a.min(b), ascending=True
-    )
+    distinct = scatter(constant(rows, NO_ROW, (count,)), runs, ascending, lambda a, b: a.min(b), ascending=True)
     return [distinct, sum_runs(gather(values, order), runs, count)]
 
 

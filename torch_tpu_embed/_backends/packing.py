@@ -56,9 +56,7 @@ def plan_packings(fields: Sequence[Field]) -> list[Packing]:
     together, apart = Packing(tuple(fields)), [Packing((field,)) for field in fields]
     cost_apart = sum(packing.cost for packing in apart)
     # Over one line, a lookup would also read slots that it has no use for, so a tie goes to separate buffers.
-    shares = (
-        together.cost <= cost_apart * 1.05 if together.line_lanes == LANES else together.cost < cost_apart
-    )
+    shares = together.cost <= cost_apart * 1.05 if together.line_lanes == LANES else together.cost < cost_apart
     return [together] if shares else apart
 
 
@@ -78,9 +76,7 @@ def _records(lines: Op, rows: Op, packing: Packing) -> Op:
     if count == 1:
         return lines
     lines = lines.reshape((sizes(rows)[0], count, lanes))
-    return (
-        _own_record(rows, packing).select(lines, lines.zeros_like()).reduce(constant(lines, 0), ops.add, (1,))
-    )
+    return _own_record(rows, packing).select(lines, lines.zeros_like()).reduce(constant(lines, 0), ops.add, (1,))
 
 
 def _lines(records: Op, rows: Op, packing: Packing) -> Op:
@@ -112,9 +108,7 @@ def _encode(values: Op, field: Field) -> Op:
     lanes = _lanes(field)
     halves = values.cast("bf16").bitcast("u16").cast("s32")
     halves = halves.pad(constant(halves, 0), ((0, 0, 0), (0, 2 * lanes - field.width, 0)))
-    return (halves.slice_in_dim(0, lanes, 1) << constant(halves, 16)) | halves.slice_in_dim(
-        lanes, 2 * lanes, 1
-    )
+    return (halves.slice_in_dim(0, lanes, 1) << constant(halves, 16)) | halves.slice_in_dim(lanes, 2 * lanes, 1)
 
 
 @_xla.kernel

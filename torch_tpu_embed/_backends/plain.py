@@ -52,9 +52,7 @@ class PlainBackend(RowBackend):
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _pool(
-        self, source: Tensor, picks: np.ndarray, splits: np.ndarray | None, gains: np.ndarray | None
-    ) -> Tensor:
+    def _pool(self, source: Tensor, picks: np.ndarray, splits: np.ndarray | None, gains: np.ndarray | None) -> Tensor:
         """Sums runs of `source[picks] * gains`."""
         if splits is None:
             return source.index_select(0, self._tensor(picks))
@@ -95,6 +93,9 @@ class PlainBackend(RowBackend):
         if places is not None:
             values = values.new_zeros(len(asked), self.stack.dim).index_copy_(0, places, values)
         return self._send_back(asked, values, distinct=True)
+
+    def _row_range(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, dtype=torch.int32, device=self.device)
 
     def _gather(self, rows: Tensor) -> Tensor:
         return self._fields[WEIGHT].index_select(0, rows.clamp(max=self.stack.row_map.rows - 1))

@@ -10,9 +10,7 @@ from torch import Tensor
 from torch_tpu_embed._backends import ops
 
 
-def pool_rows(
-    rows: Tensor, bags: Tensor, count: int, mode: str, weights: Tensor | None, width: int | None
-) -> Tensor:
+def pool_rows(rows: Tensor, bags: Tensor, count: int, mode: str, weights: Tensor | None, width: int | None) -> Tensor:
     """Combines `[n, dim]` rows into `[count, dim]`.
 
     Row `e` belongs to bag `bags[e]`, or if that is `count`, to none, and is then zeros. `width` says that

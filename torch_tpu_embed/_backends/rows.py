@@ -70,6 +70,10 @@ class RowBackend(Backend):
         return sum(counts), ceil_div(distinct, self.stack.row_map.shards)
 
     @abc.abstractmethod
+    def _row_range(self, start: int, stop: int) -> Tensor:
+        """Consecutive int32 local rows."""
+
+    @abc.abstractmethod
     def _gather(self, rows: Tensor) -> Tensor:
         """The weights of local rows. Padding reads anything."""
 
@@ -138,9 +142,7 @@ class RowBackend(Backend):
             pieces.append(gradient)
         return pieces
 
-    def merge(
-        self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]
-    ) -> list[RowGradient]:
+    def merge(self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]) -> list[RowGradient]:
         """One gradient for each whole table, and one for all other rows."""
         merged = [
             self._whole_table(member, dense, self._restrict(contributions, frozenset([member])))
@@ -182,7 +184,7 @@ class RowBackend(Backend):
         for part in parts:
             rows = _live_rows(part)
             dense = self._add_rows(dense, torch.where(rows == NO_ROW, rows, rows - start), part.values)
-        return RowGradient(torch.arange(start, stop, dtype=torch.int32, device=self.device), dense, True)
+        return RowGradient(self._row_range(start, stop), dense, True)
 
     def squared_norm(self, merged: Sequence[RowGradient]) -> Tensor:
         squares = [
@@ -198,9 +200,7 @@ class RowBackend(Backend):
         for gradient in merged:
             self._update_rows(_convert(gradient, self.exchange.local), rates)
 
-    def _apply_rule(
-        self, old: Mapping[str, Tensor], gradient: Tensor, rate: Tensor | float
-    ) -> dict[str, Tensor]:
+    def _apply_rule(self, old: Mapping[str, Tensor], gradient: Tensor, rate: Tensor | float) -> dict[str, Tensor]:
         """The new value of every field, the weights still in float32."""
         assert self.stack.rule is not None
         slots = tuple(values for name, values in old.items() if name != WEIGHT)

@@ -57,13 +57,9 @@ class XlaBackend(RowBackend):
         self.buffers, self._parameter = buffers, parameter
 
     @classmethod
-    def allocate(
-        cls, stack: Stack, exchange: Exchange, device: torch.device, *, abstract: bool
-    ) -> "XlaBackend":
+    def allocate(cls, stack: Stack, exchange: Exchange, device: torch.device, *, abstract: bool) -> "XlaBackend":
         packings = plan_packings(list(stack.fields.values()))
-        buffers = [
-            PackedBuffer(packing, stack.row_map.rows, exchange, device, abstract) for packing in packings
-        ]
+        buffers = [PackedBuffer(packing, stack.row_map.rows, exchange, device, abstract) for packing in packings]
         return cls(stack, exchange, device, buffers)
 
     def _block(self, start: int, stop: int) -> Tensor:
@@ -108,7 +104,7 @@ class XlaBackend(RowBackend):
 
     def weight(self, member: int) -> Tensor:
         start, stop = self.stack.row_map.starts[member : member + 2]
-        return self._gather(torch.arange(start, stop, dtype=torch.int32, device=self.device))
+        return self._gather(self._row_range(start, stop))
 
     def lookup(self, batch: StackBatch, needs: Sizes, capacity: Sizes) -> tuple[list[Tensor], _Saved]:
         first, counts, row_map = batch.parts[0], batch.bag_counts(), self.stack.row_map
@@ -168,6 +164,9 @@ class XlaBackend(RowBackend):
         operands = self._in_precision(self.exchange.upload(arrays, self.device))
         (values,) = ops.pool(torch.cat(pieces), *operands, count=saved.asked.shape[0] // self.exchange.parts)
         return self._send_back(saved.asked, values, distinct=True)
+
+    def _row_range(self, start: int, stop: int) -> Tensor:
+        return ops.row_range(torch.zeros((), device=self.device), start=start, stop=stop)[0]
 
     def _gather(self, rows: Tensor) -> Tensor:
         if self._parameter is not None:

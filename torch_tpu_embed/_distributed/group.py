@@ -34,9 +34,7 @@ class GroupExchange(Exchange):
         self.gradient_scale = 1 / self.shards if gradient_reduction == "mean" else 1.0
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "Tables on a process group cannot be pickled. Use torch_tpu_embed.save or state_dict."
-        )
+        raise TypeError("Tables on a process group cannot be pickled. Use torch_tpu_embed.save or state_dict.")
 
     @property
     def host(self) -> "HostGroup":

@@ -58,9 +58,7 @@ def _is_due(node: Any) -> bool:
         ) from None
 
 
-def attach(
-    outputs: list[Tensor], trains: list[bool], parameters: Sequence[Tensor], backward: Backward
-) -> list[Tensor]:
+def attach(outputs: list[Tensor], trains: list[bool], parameters: Sequence[Tensor], backward: Backward) -> list[Tensor]:
     """Makes the outputs that `trains` marks differentiable."""
     if not torch.is_grad_enabled() or not any(trains):
         return outputs

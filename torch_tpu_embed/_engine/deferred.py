@@ -30,7 +30,7 @@ class DeferredChecks:
     def _add(self, bad: Tensor, make_error: Callable[..., Exception], *details: Tensor) -> None:
         if count := bad.shape[0]:
             entries = torch.arange(count, dtype=torch.int32, device=bad.device)
-            first = entries == entries.masked_fill(~bad, count).amin()
+            first = entries == entries.masked_fill(~bad, count).amin(0)
             columns = torch.stack([torch.ones_like(entries).long(), *(detail.long() for detail in details)])
             self._checks.append(_Check((columns * first).sum(1), make_error))
 
@@ -38,16 +38,12 @@ class DeferredChecks:
         size = feature.vocabulary_size
         bad = (ids < 0) | (ids >= size)
         subject, table = feature.subject, feature.table_name
-        self._add(
-            bad, lambda sample, value: errors.invalid_id(subject, sample, value, table, size), samples, ids
-        )
+        self._add(bad, lambda sample, value: errors.invalid_id(subject, sample, value, table, size), samples, ids)
         return ~bad
 
     def valid_weights(self, feature: Feature, weights: Tensor, samples: Tensor) -> Tensor:
         valid = weights.detach().abs() < torch.inf
-        self._add(
-            ~valid, lambda sample: errors.invalid_weight(feature.subject, sample, "not finite"), samples
-        )
+        self._add(~valid, lambda sample: errors.invalid_weight(feature.subject, sample, "not finite"), samples)
         return valid
 
     def valid_offsets(self, feature: Feature, offsets: Tensor, count: int, has_last: bool) -> Tensor:

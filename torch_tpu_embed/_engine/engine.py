@@ -152,9 +152,7 @@ class Engine:
                 copy_rows(self.backends[number], backend)
         self._adopt(placement, backends)
         if old.type == "meta" != placement.device.type:
-            self._initialize(
-                [i for i, handle in enumerate(self.handles) if handle.rule or handle.parameter.is_meta]
-            )
+            self._initialize([i for i, handle in enumerate(self.handles) if handle.rule or handle.parameter.is_meta])
 
     def make_abstract(self, placement: Placement) -> None:
         """Puts tables of the meta device on XLA placeholders, whose steps can be traced but not run."""
@@ -228,9 +226,7 @@ class Engine:
         needs = [tuple(itertools.islice(agreed, len(sizes))) for sizes in own]
         if current_backward() == -1:  # else activation checkpointing is repeating a lookup
             self.dropped = [total + count for total, count in zip(self.dropped, batch._dropped)]
-        return Admitted(
-            batch, needs, [self._grow(number, training, sizes) for number, sizes in enumerate(needs)]
-        )
+        return Admitted(batch, needs, [self._grow(number, training, sizes) for number, sizes in enumerate(needs)])
 
     def run(
         self, admitted: Admitted, parameters: Sequence[Tensor], fixed_id: int | None = None
@@ -259,9 +255,7 @@ class Engine:
             outputs, saved = backend.lookup_ids(0, ids)
         return self._attach(outputs, [Lookup(backend, saved, [0], fixed_id)], [parameter])[0]
 
-    def _attach(
-        self, outputs: list[Tensor], lookups: list[Lookup], parameters: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def _attach(self, outputs: list[Tensor], lookups: list[Lookup], parameters: Sequence[Tensor]) -> list[Tensor]:
         def backward(gradients: Sequence[Tensor | None], due: Sequence[bool]) -> list[Tensor | None]:
             members = [frozenset(m for m, table in enumerate(s.tables) if due[table]) for s in self.stacks]
             for number in self.backends:
@@ -288,9 +282,7 @@ class Engine:
         """The row gradients of one stack, from the gradients of every feature's activations."""
         backend = lookup.backend
         if self.backends.get(number, backend) is not backend:
-            raise RuntimeError(
-                "The tables were moved after this lookup. Repeat it before using its gradients."
-            )
+            raise RuntimeError("The tables were moved after this lookup. Repeat it before using its gradients.")
         with device_work(backend.device):
             gradient = backend.gradient(lookup.saved, [gradients[feature] for feature in lookup.outputs])
         return Contribution(gradient, members, lookup.fixed_id)

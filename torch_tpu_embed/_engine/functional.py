@@ -39,9 +39,7 @@ class Reader(NamedTuple):
 def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     feature = reader.feature
     if reader.is_on_device(ids):
-        _, length = _agree(
-            reader, lambda: check_integers("input", ids, feature.subject), Tensor.numel, headroom=False
-        )
+        _, length = _agree(reader, lambda: check_integers("input", ids, feature.subject), Tensor.numel, headroom=False)
         reader.engine.deferred.note_shape(tuple(ids.shape), None)
         flat = ids.reshape(-1).long()
         samples = _runs(flat, math.prod(ids.shape[1:]))
@@ -57,9 +55,7 @@ def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     return rows if ids.ndim else rows[0]
 
 
-def embedding_bag(
-    reader: Reader, ids: Any, offsets: Any, weights: Any, mode: str, include_last_offset: bool
-) -> Tensor:
+def embedding_bag(reader: Reader, ids: Any, offsets: Any, weights: Any, mode: str, include_last_offset: bool) -> Tensor:
     subject = reader.feature.subject
     if weights is not None and mode != "sum":
         raise NotImplementedError(f"per_sample_weights is only supported for mode='sum' (got mode='{mode}').")
@@ -80,15 +76,11 @@ def _values(value: Any) -> Any:
 
 
 def _host_bags(feature: Feature, bags: BagInput) -> Bags:
-    weights = (
-        None if bags.weights is None else kinds.to_array(bags.weights.detach(), feature.subject).reshape(-1)
-    )
+    weights = None if bags.weights is None else kinds.to_array(bags.weights.detach(), feature.subject).reshape(-1)
     return make_bags(feature, on_host(bags, feature.subject), weights)
 
 
-def _agree(
-    reader: Reader, read: Callable[[], T], size: Callable[[T], int], *, headroom: bool
-) -> tuple[T, int]:
+def _agree(reader: Reader, read: Callable[[], T], size: Callable[[T], int], *, headroom: bool) -> tuple[T, int]:
     """The result of `read`, and a length that holds its `size` in every process. If one raises, all do."""
     try:
         value = read()
@@ -115,9 +107,7 @@ def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> 
     bag_of_row[present] = bag_of_entries(flat.bounds())[present[:count]]
     splits = np.concatenate([[0], np.cumsum(present)])
     rows = reader.lookup(lambda: Bags(flat.ids[present[:count]], splits, None, (length,)))
-    weights = (
-        None if bags.weights is None else F.pad(bags.weights.reshape(-1), (0, length - count)).to(device)
-    )
+    weights = None if bags.weights is None else F.pad(bags.weights.reshape(-1), (0, length - count)).to(device)
     return pool_rows(rows, torch.from_numpy(bag_of_row).to(device), bags.count, mode, weights, None)
 
 
@@ -149,9 +139,7 @@ def _device_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> Te
     if feature.padding_id is not None:
         absent = ids == feature.padding_id
         valid, samples = valid & ~absent, samples.masked_fill(absent, bags.count)
-    return pool_rows(
-        _device_rows(reader, ids, valid, length, None), samples, bags.count, mode, weights, width
-    )
+    return pool_rows(_device_rows(reader, ids, valid, length, None), samples, bags.count, mode, weights, width)
 
 
 def _device_rows(reader: Reader, ids: Tensor, valid: Tensor, length: int, fixed_id: int | None) -> Tensor:
@@ -159,9 +147,7 @@ def _device_rows(reader: Reader, ids: Tensor, valid: Tensor, length: int, fixed_
     count, narrowed = ids.shape[0], ids.masked_fill(~valid, -1).int()
     if length == count:
         return reader.engine.lookup_ids(narrowed, reader.parameter, fixed_id)
-    return reader.engine.lookup_ids(
-        F.pad(narrowed, (0, length - count), value=-1), reader.parameter, fixed_id
-    )[:count]
+    return reader.engine.lookup_ids(F.pad(narrowed, (0, length - count), value=-1), reader.parameter, fixed_id)[:count]
 
 
 def _runs(ids: Tensor, width: int) -> Tensor:

@@ -114,9 +114,7 @@ class Handle:
     def mark(self) -> None:
         """Shows that the table has gradients."""
         if self._marker is None:
-            self._marker = Tensor._make_subclass(
-                _Marker, torch.zeros_like(self.parameter, requires_grad=False)
-            )
+            self._marker = Tensor._make_subclass(_Marker, torch.zeros_like(self.parameter, requires_grad=False))
         self._marker.zeroed = self.was_discarded = False
         self.parameter.grad = self._marker
 

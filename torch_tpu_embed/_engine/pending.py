@@ -87,9 +87,7 @@ class Pending:
         self._handles[member].unmark()
 
 
-def merge(
-    backend: Backend, contributions: Sequence[Contribution], dense: dict[int, Tensor]
-) -> list[Gradient]:
+def merge(backend: Backend, contributions: Sequence[Contribution], dense: dict[int, Tensor]) -> list[Gradient]:
     rule = backend.stack.rule
     every_row: dict[int, Tensor | None] = {0: None} if rule is None or rule._steps_every_row() else {}
     return backend.merge(contributions, every_row | dense)

@@ -43,9 +43,7 @@ class Storage(NamedTuple):
     def _read(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
         first = self._first_row(start)
         with device_work(self.backend.device):
-            return self.backend.read(
-                first, first + ceil_div(stop - start, self.backend.exchange.shards), names
-            )
+            return self.backend.read(first, first + ceil_div(stop - start, self.backend.exchange.shards), names)
 
     def read_own(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
         """The rows of `own_ids`. On a mesh that spans hosts, every process must call."""
@@ -96,9 +94,7 @@ class Storage(NamedTuple):
         for start, stop in self.blocks():
             values = {WEIGHT: weights(start, stop)}
             for field in list(self.fields.values())[1:]:
-                values[field.name] = torch.tensor(field.initial, device="cpu").expand(
-                    stop - start, field.width
-                )
+                values[field.name] = torch.tensor(field.initial, device="cpu").expand(stop - start, field.width)
             self.write(start, values)
 
 

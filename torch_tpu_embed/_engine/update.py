@@ -79,9 +79,7 @@ class Step:
             if members := pending.trainable_members():
                 self._add(engine, backend, members, pending.contributions, pending.merged)
 
-    def add_lookups(
-        self, engine: Engine, lookups: Sequence[Lookup], gradients: Sequence[Tensor | None]
-    ) -> None:
+    def add_lookups(self, engine: Engine, lookups: Sequence[Lookup], gradients: Sequence[Tensor | None]) -> None:
         """The gradients of one batch's activations."""
         for number, backend in engine.backends.items():
             handles = [engine.handles[table] for table in backend.stack.tables]

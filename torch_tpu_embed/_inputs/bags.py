@@ -123,9 +123,7 @@ def _as_integers(feature: Feature, ids: np.ndarray) -> np.ndarray:
     if ids.dtype in (np.int64, np.int32, np.uint64):
         return ids
     if ids.dtype.kind not in "iu" and len(ids):
-        raise ValueError(
-            f"{feature.subject}: ids must be integers. Received {ids.dtype}; convert them with .long()."
-        )
+        raise ValueError(f"{feature.subject}: ids must be integers. Received {ids.dtype}; convert them with .long().")
     return ids.astype(np.int64)
 
 

@@ -47,9 +47,7 @@ class Preparer:
     It is small, stateless and picklable, so it can run in loader workers.
     """
 
-    def __init__(
-        self, structure: Structure, features: Sequence[Feature], stacks: Sequence[Stack], parts: int
-    ) -> None:
+    def __init__(self, structure: Structure, features: Sequence[Feature], stacks: Sequence[Stack], parts: int) -> None:
         self._structure, self._features = structure, tuple(features)
         self._routes = []
         for stack in stacks:

@@ -27,9 +27,7 @@ class Entries(NamedTuple):
 
     def bags(self) -> np.ndarray:
         """The bag of each entry."""
-        return (
-            np.arange(len(self.keys), dtype=np.int32) if self.splits is None else bag_of_entries(self.splits)
-        )
+        return np.arange(len(self.keys), dtype=np.int32) if self.splits is None else bag_of_entries(self.splits)
 
 
 class StackBatch(NamedTuple):
@@ -49,9 +47,7 @@ def stack_bags(row_map: RowMap, members: Sequence[int], bags: Sequence[Bags], pa
     check_size(sum(len(feature.ids) for feature in bags), "ids", "One lookup")
     check_size(sum(math.prod(feature.shape) for feature in bags), "output vectors", "One lookup")
     runs = [bags] if parts == 1 else zip(*(_divide(feature, parts) for feature in bags))
-    return StackBatch(
-        tuple(_join(row_map, members, run) for run in runs), tuple(feature.shape for feature in bags)
-    )
+    return StackBatch(tuple(_join(row_map, members, run) for run in runs), tuple(feature.shape for feature in bags))
 
 
 def _part_size(shape: tuple[int, ...], parts: int) -> int:
@@ -84,9 +80,7 @@ def _join(row_map: RowMap, members: Sequence[int], bags: Sequence[Bags]) -> Entr
         ends = [feature.bounds()[1:] + start for feature, start in zip(bags, edges)]
         splits = np.concatenate([[0], *ends], dtype=np.int32, casting="unsafe")
     if any(feature.gains is not None for feature in bags):
-        gains = np.concatenate(
-            [np.ones(len(f.ids), np.float32) if f.gains is None else f.gains for f in bags]
-        )
+        gains = np.concatenate([np.ones(len(f.ids), np.float32) if f.gains is None else f.gains for f in bags])
     return Entries(keys, splits, gains, *_deduplicate(keys))
 
 

@@ -14,9 +14,7 @@ def invalid_id(subject: str, sample: int, value: int, table: str, size: int) -> 
 
 
 def invalid_weight(subject: str, sample: int, value: object) -> ValueError:
-    return ValueError(
-        f"{subject}, sample {sample}: a weight is {value}. Weights must be finite float32 numbers."
-    )
+    return ValueError(f"{subject}, sample {sample}: a weight is {value}. Weights must be finite float32 numbers.")
 
 
 def invalid_splits(subject: str, field: str, index: int, value: int, count: int) -> ValueError:

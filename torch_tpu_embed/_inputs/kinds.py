@@ -59,9 +59,7 @@ def read(value: Any, subject: str) -> Input:
 def read_weights(value: Any, ids: Input, subject: str) -> np.ndarray:
     """The weights of `ids`, entry for entry."""
     if isinstance(ids, Dense):
-        raise ValueError(
-            f"{subject}: Weight specified for dense input, which takes none. Pass the ids as a Ragged."
-        )
+        raise ValueError(f"{subject}: Weight specified for dense input, which takes none. Pass the ids as a Ragged.")
     weights = read(value, subject)
     if type(weights) is not type(ids):
         raise ValueError(
@@ -115,9 +113,7 @@ def jagged(values: np.ndarray, splits: np.ndarray, subject: str, field: str = "r
 
 def check_size(count: int, what: str, subject: str) -> None:
     if count > MAX_ENTRIES:
-        raise ValueError(
-            f"{subject}: {count:,} {what} are over the limit of {MAX_ENTRIES:,}. Split the batch."
-        )
+        raise ValueError(f"{subject}: {count:,} {what} are over the limit of {MAX_ENTRIES:,}. Split the batch.")
 
 
 def _nested(tensor: Any, subject: str) -> Jagged:
@@ -126,9 +122,7 @@ def _nested(tensor: Any, subject: str) -> Jagged:
     if tensor.layout != torch.jagged:
         raise ValueError(f"{subject}: a nested tensor must be made with layout=torch.jagged.")
     if tensor.lengths() is None:
-        return jagged(
-            to_array(tensor.values(), subject), to_array(tensor.offsets(), subject), subject, "offsets"
-        )
+        return jagged(to_array(tensor.values(), subject), to_array(tensor.offsets(), subject), subject, "offsets")
     bags = Ragged.from_lengths(torch.cat(tensor.unbind()), tensor.lengths())  # a view with holes
     return jagged(to_array(bags.values, subject), to_array(bags.row_splits, subject), subject)
 
@@ -136,9 +130,7 @@ def _nested(tensor: Any, subject: str) -> Jagged:
 def _sparse(tensor: Tensor, subject: str) -> Sparse:
     shape = tuple(tensor.shape)
     if len(shape) < 2:
-        raise ValueError(
-            f"{subject}: Only rank 2 and above sparse tensor is supported. Received shape {list(shape)}."
-        )
+        raise ValueError(f"{subject}: Only rank 2 and above sparse tensor is supported. Received shape {list(shape)}.")
     if tensor.layout not in (torch.sparse_coo, torch.sparse_csr) or tensor.dense_dim():
         raise ValueError(
             f"{subject}: a sparse tensor must be COO or CSR with no dense dimension. Received {tensor.layout} "

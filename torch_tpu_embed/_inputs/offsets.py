@@ -41,9 +41,7 @@ def bag_input(ids: Any, offsets: Any, weights: Any, include_last_offset: bool, s
         include_last_offset = True
     check_integers("input", ids, subject)
     if ids.ndim not in (1, 2):
-        raise ValueError(
-            f"{subject}: input has to be 1D or 2D Tensor, but got Tensor of dimension {ids.ndim}."
-        )
+        raise ValueError(f"{subject}: input has to be 1D or 2D Tensor, but got Tensor of dimension {ids.ndim}.")
     if ids.ndim == 2 and offsets is not None:
         raise ValueError(f"{subject}: if input is 2D, then offsets has to be None: each row is a bag.")
     if ids.ndim == 1:

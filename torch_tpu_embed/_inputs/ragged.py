@@ -31,9 +31,7 @@ class Ragged:
         """Bag `i` holds the next `lengths[i]` values."""
         values, lengths = _tensor("values", values), _tensor("lengths", lengths)
         if lengths.ndim != 1 or lengths.is_floating_point() or lengths.dtype == torch.bool:
-            raise ValueError(
-                f"lengths must be integers of rank 1. Received: {lengths.dtype} {list(lengths.shape)}"
-            )
+            raise ValueError(f"lengths must be integers of rank 1. Received: {lengths.dtype} {list(lengths.shape)}")
         return cls(values, torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0)))
 
     @classmethod

@@ -27,9 +27,7 @@ class Structure:
         try:
             keys = sorted(self.order)
         except TypeError:
-            raise ValueError(
-                f"The keys {self.order} of feature_config must be of one sortable type."
-            ) from None
+            raise ValueError(f"The keys {self.order} of feature_config must be of one sortable type.") from None
         self.children = {key: Structure(value[key], (*path, key)) for key in keys}
 
     def paths(self) -> list[str]:

@@ -79,16 +79,12 @@ def _skipped(modules: dict[str, nn.Module], skip: Iterable[str]) -> set[int]:
     for name in [skip] if isinstance(skip, str) else skip:
         if not isinstance(name, str) or name not in modules:
             known = [key for key, module in modules.items() if isinstance(module, _STOCK)]
-            raise ValueError(
-                f"skip names {name!r}, which is no module. The embeddings are {_checks.show(known)}."
-            )
+            raise ValueError(f"skip names {name!r}, which is no module. The embeddings are {_checks.show(known)}.")
         skipped.update(map(id, modules[name].modules()))
     return skipped
 
 
-def _choose(
-    modules: dict[str, nn.Module], skipped: set[int], rule: Rule | None
-) -> tuple[dict[str, Any], list[str]]:
+def _choose(modules: dict[str, nn.Module], skipped: set[int], rule: Rule | None) -> tuple[dict[str, Any], list[str]]:
     """The modules to convert, each under one name, and a sentence for each that must stay."""
     reasons = {
         name: _obstacle(module, rule)

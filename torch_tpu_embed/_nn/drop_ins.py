@@ -68,9 +68,7 @@ class DropIn(TableModule):
         dim = self.embedding_dim = _checks.integer("embedding_dim", self.embedding_dim, 1)
         if self.padding_idx is not None:
             if not -size <= self.padding_idx < size:
-                raise ValueError(
-                    f"padding_idx must be within num_embeddings, {size}. Received: {self.padding_idx}"
-                )
+                raise ValueError(f"padding_idx must be within num_embeddings, {size}. Received: {self.padding_idx}")
             self.padding_idx = _checks.integer("padding_idx", self.padding_idx, -size) % size
         if weight is not None and tuple(weight.shape) != (size, dim):
             raise ValueError(f"Shape of weight, {list(weight.shape)}, does not match [{size}, {dim}].")
@@ -81,11 +79,7 @@ class DropIn(TableModule):
         where = place(home_of(weight, device, **placement), **placement)
         like = torch.empty(0, dtype=dtype, device="cpu", requires_grad=trainable)
         if rule is None:
-            values = (
-                torch.empty(size, dim, dtype=dtype, device=where.device)
-                if weight is None
-                else weight.detach()
-            )
+            values = torch.empty(size, dim, dtype=dtype, device=where.device) if weight is None else weight.detach()
             like = nn.Parameter(values.to(where.device, dtype), trainable)
         initializer = nn.init.normal_ if weight is None or weight.is_meta else weight
         self._hold(make_table(type(self).__name__, (size, dim), initializer, like, rule, where))
@@ -97,9 +91,7 @@ class DropIn(TableModule):
     @classmethod
     def _pretrained(cls: type[Self], embeddings: Tensor, freeze: bool, **keywords: Any) -> Self:
         if not isinstance(embeddings, Tensor) or embeddings.ndim != 2:
-            raise ValueError(
-                f"embeddings must be a 2-dimensional tensor. Received: {_checks.show(embeddings)}"
-            )
+            raise ValueError(f"embeddings must be a 2-dimensional tensor. Received: {_checks.show(embeddings)}")
         return cls(*embeddings.shape, _weight=embeddings, **keywords).requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
@@ -240,18 +232,12 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         return cls._pretrained(embeddings, freeze, **options, **keywords)
 
     @torch._disable_dynamo
-    def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         reader = self._reader(self.padding_idx)
-        return functional.embedding_bag(
-            reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset
-        )
+        return functional.embedding_bag(reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset)
 
 
-def placement_keywords(
-    mesh: Any, process_group: Any, gradient_reduction: str, backend: str
-) -> dict[str, Any]:
+def placement_keywords(mesh: Any, process_group: Any, gradient_reduction: str, backend: str) -> dict[str, Any]:
     if backend == "sparsecore":
         raise ValueError("backend='sparsecore' serves TPUEmbedding only. Use that, or backend='auto'.")
     return {

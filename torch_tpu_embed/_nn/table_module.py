@@ -50,11 +50,7 @@ class TableModule(nn.Module):
     def _tie(self, table: Table) -> None:
         if table == self._table:
             return
-        if (
-            len(table.engine.tables) > 1
-            or len(self._table.engine.tables) > 1
-            or table.shape != self._table.shape
-        ):
+        if len(table.engine.tables) > 1 or len(self._table.engine.tables) > 1 or table.shape != self._table.shape:
             raise ValueError(
                 "Only drop-in tables of one shape can be tied by assigning .weight. To copy values, use "
                 "weight.data.copy_(); in a TPUEmbedding, give the features one TableConfig."
@@ -126,9 +122,7 @@ class TableModule(nn.Module):
         engine = self._table.engine
         if engine.placement.device.type == "meta":
             if not assign:
-                warnings.warn(
-                    f"{key} is on the meta device, so loading does nothing. Pass assign=True.", stacklevel=2
-                )
+                warnings.warn(f"{key} is on the meta device, so loading does nothing. Pass assign=True.", stacklevel=2)
                 return
             engine.follow(lambda tensor: torch.empty_like(tensor, device=values.device))
         self._table.write({WEIGHT: values})

@@ -54,9 +54,7 @@ class TPUEmbedding(nn.Module):
         super().__init__()
         check_rule(optimizer)
         structure = Structure(feature_config)
-        tables, features = _resolve(
-            structure.flatten(feature_config, "configs"), structure.paths(), optimizer
-        )
+        tables, features = _resolve(structure.flatten(feature_config, "configs"), structure.paths(), optimizer)
         placement = place(device, mesh, process_group, gradient_reduction, backend)
         self._engine = Engine(tables, features, structure, placement)
         self._queue = Queue(self._engine)
@@ -76,11 +74,7 @@ class TPUEmbedding(nn.Module):
     def build(self, batch_size: int, *, max_ids_per_sample: int | None = None) -> None:
         """Reserves capacity, so that no batch with at most so many ids in each feature outgrows it."""
         batch_size = _checks.integer("batch_size", batch_size, 1)
-        most = (
-            None
-            if max_ids_per_sample is None
-            else _checks.integer("max_ids_per_sample", max_ids_per_sample, 1)
-        )
+        most = None if max_ids_per_sample is None else _checks.integer("max_ids_per_sample", max_ids_per_sample, 1)
         counts = [feature.max_sequence_length or most or 1 for feature in self._engine.features]
         check_size(batch_size * sum(counts), "ids", "build")
         self._engine.reserve(batch_size, counts, self.tables._all_parameters())
@@ -108,10 +102,7 @@ class TPUEmbedding(nn.Module):
 
     def dropped_ids(self) -> dict[str, int]:
         """How many ids this process has dropped under `invalid_ids="drop"`, by the feature's path."""
-        names = [
-            path or feature.key
-            for path, feature in zip(self._engine.structure.paths(), self._engine.features)
-        ]
+        names = [path or feature.key for path, feature in zip(self._engine.structure.paths(), self._engine.features)]
         return dict(zip(names, self._engine.dropped))
 
     def _batch(self, features: Any, weights: Any) -> Batch:
@@ -139,9 +130,7 @@ def _resolve(
     features = []
     for config, path in zip(configs, paths):
         if not isinstance(config, FeatureConfig):
-            raise ValueError(
-                f"feature_config must hold FeatureConfigs, but at {path!r} has a {type(config)}."
-            )
+            raise ValueError(f"feature_config must hold FeatureConfigs, but at {path!r} has a {type(config)}.")
         if config.table not in numbers:
             name = f"table_{len(tables)}" if config.table.name is None else config.table.name
             if any(table.name == name for table in tables):
@@ -150,9 +139,7 @@ def _resolve(
                     "TableConfig object."
                 )
             numbers[config.table] = len(tables)
-            tables.append(
-                dataclasses.replace(config.table, name=name, optimizer=config.table.optimizer or optimizer)
-            )
+            tables.append(dataclasses.replace(config.table, name=name, optimizer=config.table.optimizer or optimizer))
         table = tables[numbers[config.table]]
         features.append(
             Feature(

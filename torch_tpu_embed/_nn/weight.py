@@ -13,10 +13,8 @@ from torch_tpu_embed._plan import WEIGHT
 
 View = Callable[[Tensor], Tensor]
 
-_METADATA = frozenset(
-    "size dim ndimension numel nelement element_size is_floating_point is_complex stride is_contiguous "
-    "__len__ __hash__ __dir__".split()
-)
+_SIZES = ["size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "__len__"]
+_METADATA = frozenset([*_SIZES, "element_size", "is_floating_point", "is_complex", "__hash__", "__dir__"])
 _VIEW_PROPERTIES = frozenset(["T", "mT", "H", "mH", "real"])
 
 
@@ -32,9 +30,7 @@ class Weight(Tensor):
     _trains: bool
 
     @staticmethod
-    def of(
-        table: Table, views: tuple[View, ...] = (), like: Tensor | None = None, trains: bool = True
-    ) -> "Weight":
+    def of(table: Table, views: tuple[View, ...] = (), like: Tensor | None = None, trains: bool = True) -> "Weight":
         parameter = table.handle.parameter
         shape, dtype = (table.shape, parameter.dtype) if like is None else (like.shape, like.dtype)
         with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
@@ -111,9 +107,7 @@ class Weight(Tensor):
 
     def _require_whole(self, action: str) -> None:
         if self._views or not self._trains:
-            raise RuntimeError(
-                f"{action} works on a table's .weight, not on a view of it. Use clone() first."
-            )
+            raise RuntimeError(f"{action} works on a table's .weight, not on a view of it. Use clone() first.")
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)

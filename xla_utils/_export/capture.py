@@ -92,9 +92,7 @@ def _functionalize(pruned: fx.GraphModule, examples: list[torch.Tensor]) -> torc
             part.recompile()
     decompositions = torch.export.default_decompositions()
     with torch.no_grad():
-        program = torch.export.export(module, tuple(examples), strict=False).run_decompositions(
-            decompositions
-        )
+        program = torch.export.export(module, tuple(examples), strict=False).run_decompositions(decompositions)
 
     for spec in program.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):

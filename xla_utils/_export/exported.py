@@ -15,9 +15,7 @@ from xla_utils._prune.config import Config
 from xla_utils._prune.prune import check_input, prune
 
 
-def export_stablehlo(
-    graph_module: Traced, config: Config, example_inputs: Sequence[torch.Tensor]
-) -> "Exported":
+def export_stablehlo(graph_module: Traced, config: Config, example_inputs: Sequence[torch.Tensor]) -> "Exported":
     """Prune a graph and lower it to StableHLO, with a copy of the weights that it uses.
 
     `example_inputs` are the arguments of the pruned graph: the feeds, then the original inputs that it still

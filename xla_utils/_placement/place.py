@@ -33,9 +33,7 @@ def core_of(node: fx.Node, num_cores: int) -> int | None:
     _check_num_cores(num_cores)
     core = _parse_core(node)
     if core is not None and core >= num_cores:
-        raise ValueError(
-            f"Invalid replicated core id {core} on node {node.name}: there are {num_cores} cores"
-        )
+        raise ValueError(f"Invalid replicated core id {core} on node {node.name}: there are {num_cores} cores")
     return core
 
 

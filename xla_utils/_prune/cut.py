@@ -161,6 +161,4 @@ class Cut:
 
     def _suggestion(self, name: str) -> str:
         close = difflib.get_close_matches(str(name)[:200].replace(".", "_"), self._nodes)
-        return (
-            f"; did you mean {', '.join(close)}?" if close else "; print(graph_module.graph) lists its nodes"
-        )
+        return f"; did you mean {', '.join(close)}?" if close else "; print(graph_module.graph) lists its nodes"

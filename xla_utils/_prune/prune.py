@@ -52,9 +52,7 @@ def label_of(placeholder: fx.Node) -> str:
 
 
 @graph_function
-def check_input(
-    value: object, label: str, shape: tuple[int | None, ...] | None, dtype: torch.dtype | None
-) -> None:
+def check_input(value: object, label: str, shape: tuple[int | None, ...] | None, dtype: torch.dtype | None) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"input {label!r} must be a tensor, got {type(value).__name__}")
     if shape is not None and (

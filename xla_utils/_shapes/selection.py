@@ -98,9 +98,7 @@ def unique(
 
     groups = (is_first.to(torch.int32).cumsum(0, dtype=torch.int32) - 1).clamp(min=0).long()
     if return_inverse:
-        inverse = (
-            torch.zeros_like(groups).scatter(0, order.rows, groups)[: source.numel()].reshape(source.shape)
-        )
+        inverse = torch.zeros_like(groups).scatter(0, order.rows, groups)[: source.numel()].reshape(source.shape)
         results.append(input.with_rows(inverse) if isinstance(input, Padded) else inverse)
     if return_counts:
         results.append(starts.with_rows(torch.zeros_like(groups).scatter_add(0, groups, flat.live().long())))

@@ -73,9 +73,7 @@ def compose_unary(names: Iterable[str]) -> Unary:
         raise ValueError("a composition needs at least one op, such as ['Relu']")
     for name in names:
         if not isinstance(name, str) or name not in OPS:
-            raise ValueError(
-                f"{name!r} is not supported in _UnaryOpsComposition; use one of {', '.join(OPS)}"
-            )
+            raise ValueError(f"{name!r} is not supported in _UnaryOpsComposition; use one of {', '.join(OPS)}")
     return functools.partial(unary_chain, names=names)
 
 
