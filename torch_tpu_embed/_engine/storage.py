@@ -50,6 +50,18 @@ class Storage(NamedTuple):
         count = len(self.own_ids(start, stop))
         return {name: _by_id(parts)[:count] for name, parts in self._read(start, stop, names).items()}
 
+    def write_own(self, start: int, values: Mapping[str, Tensor]) -> None:
+        """The inverse of `read_own`. Fields that are not named keep their values."""
+        parts, own = self.backend.exchange.parts, {}
+        for name, rows in values.items():
+            if not len(rows):
+                return
+            if missing := -len(rows) % parts:
+                rows = torch.cat([rows, rows[:1].expand(missing, -1)])
+            own[name] = rows.reshape(-1, parts, rows.shape[1]).transpose(0, 1)
+        with device_work(self.backend.device):
+            self.backend.write(self._first_row(start), own)
+
     def write(self, start: int, values: Mapping[str, Tensor]) -> None:
         """Takes all rows of the block that begins at `start`, and keeps those of `own_ids`."""
         exchange, own = self.backend.exchange, {}
@@ -92,10 +104,11 @@ class Storage(NamedTuple):
     def initialize(self, name: str, initializer: Initializer | None) -> None:
         weights = initial_values(name, initializer, self.size, self.backend.stack.dim)
         for start, stop in self.blocks():
-            values = {WEIGHT: weights(start, stop)}
-            for field in list(self.fields.values())[1:]:
-                values[field.name] = torch.tensor(field.initial, device="cpu").expand(stop - start, field.width)
-            self.write(start, values)
+            self.write(start, {WEIGHT: weights(start, stop), **self.initial_slots(stop - start)})
+
+    def initial_slots(self, rows: int) -> dict[str, Tensor]:
+        slots = (field for field in self.fields.values() if field.name != WEIGHT)
+        return {slot.name: torch.tensor(slot.initial, device="cpu").expand(rows, slot.width) for slot in slots}
 
 
 def _by_id(shards: Tensor) -> Tensor:
