@@ -36,23 +36,32 @@ class Buffer:
         exchange: Exchange,
         device: torch.device,
         abstract: bool,
+        *,
+        unit: int = 1,
+        like: "Buffer | None" = None,
     ) -> None:
+        """The number of tiles is a prime times `unit`. A buffer `like` another takes its size instead; the two are
+        then paired correctly only if every graph reads and writes them in one order."""
         self._exchange = exchange
         self._token: Tensor | None = None
-        with _owners_lock:
-            tiles = next(
-                tiles
-                for tiles in itertools.count(max(ceil_div(lines, _TILE_LINES) + 1, 5))
-                if all(tiles % factor for factor in range(2, math.isqrt(tiles) + 1))
-                and (device, tiles * lanes // LANES) not in _owners
-            )
-            _owners[device, tiles * lanes // LANES] = self
-        shape = (exchange.parts * tiles * _TILE_LINES, lanes)
+        self._tiles: int = like._tiles if like else self._claim_tiles(lines, lanes, unit, device)
+        shape = (exchange.parts * self._tiles * _TILE_LINES, lanes)
         if abstract:
             self.tensor = exchange.distribute(_xla.placeholder(shape, dtype).view(shape))
         else:
             self.tensor = exchange.distribute(torch.zeros(shape, dtype=dtype, device=device))
             _xla.sync()
+
+    def _claim_tiles(self, lines: int, lanes: int, unit: int, device: torch.device) -> int:
+        with _owners_lock:
+            tiles = next(
+                prime * unit
+                for prime in itertools.count(max(ceil_div(lines, _TILE_LINES * unit) + 1, 5))
+                if all(prime % factor for factor in range(2, math.isqrt(prime) + 1))
+                and (device, prime * unit * lanes // LANES) not in _owners
+            )
+            _owners[device, tiles * lanes // LANES] = self
+        return tiles
 
     def local(self) -> Tensor:
         return self._exchange.local(self.tensor)

@@ -7,6 +7,7 @@ Here an index out of range reads some row and writes none, which is what padding
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from torch_tpu_embed import _xla
 from torch_tpu_embed._plan import NO_ROW
@@ -128,21 +129,25 @@ def route_ids(ids: Op, *, shards: int, start: int) -> list[Op]:
     return [wanted.reshape((shards * count,)), owners * constant(ids, count) + iota(ids, (count,), 0)]
 
 
-@_xla.kernel
-def sum_by_row(rows: Op, values: Op, *, count: int) -> list[Op]:
+def sum_by_row(rows: Tensor, values: Tensor, *, count: int) -> list[Tensor]:
     """At most `count` distinct rows, ascending and padded with `NO_ROW`, and the sum of each one's values."""
+    ascending, order, changes = _sort_rows(rows)
+    # The builder cannot express the window that the TPU compiler rewrites into a scan, but torch's cumsum does.
+    return _sum_sorted(ascending, order, changes.cumsum(0, dtype=torch.int32), values, count=count)
+
+
+@_xla.kernel
+def _sort_rows(rows: Op) -> list[Op]:
+    """The rows ascending, where each came from, and a 1 wherever one differs from the one before."""
     xb, (length,) = _xla.builder(), sizes(rows)
     compare = xb.create_computation("compare", lambda a, b, _i, _j: a < b, [rows.shape().as_scalar()] * 4)
     pairs = xb.Op.sort([rows, iota(rows, (length,), 0)], compare, dimension=0, is_stable=True)
     ascending, order = pairs.get_tuple_element(0), pairs.get_tuple_element(1)
     previous = concat([ascending.slice_in_dim(0, 1, 0), ascending.slice_in_dim(0, length - 1, 0)], 0)
-    runs = _running_sum((ascending != previous).cast("s32"))
-    distinct = scatter(constant(rows, NO_ROW, (count,)), runs, ascending, lambda a, b: a.min(b), ascending=True)
+    return [ascending, order, (ascending != previous).cast("s32")]
+
+
+@_xla.kernel
+def _sum_sorted(ascending: Op, order: Op, runs: Op, values: Op, *, count: int) -> list[Op]:
+    distinct = scatter(constant(runs, NO_ROW, (count,)), runs, ascending, lambda a, b: a.min(b), ascending=True)
     return [distinct, sum_runs(gather(values, order), runs, count)]
-
-
-def _running_sum(values: Op) -> Op:
-    """A window as long as the vector: the form that XLA's compilers rewrite into a scan."""
-    (length,) = sizes(values)
-    zero = constant(values, 0)
-    return values.pad(zero, ((length - 1, 0, 0),)).reduce_window(zero, add, (length,), (1,))
