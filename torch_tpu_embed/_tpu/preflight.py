@@ -1,0 +1,129 @@
+"""`preflight`: asks the TPU compiler about a module's training step, in a process that may abort."""
+
+import dataclasses
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from torch_tpu_embed import _checks
+from torch_tpu_embed._config import TableConfig
+from torch_tpu_embed._engine.engine import Engine
+from torch_tpu_embed._inputs.bags import Bags
+from torch_tpu_embed._inputs.batch import Batch
+from torch_tpu_embed._inputs.kinds import check_size
+from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._tpu.compiler import OFFLINE
+from torch_tpu_embed._tpu.job import Job
+from torch_tpu_embed._tpu.report import Report
+from torch_tpu_embed._tpu.topology import Topology
+
+_MESSAGE_CHARACTERS = 6000
+
+
+def preflight(embedding: nn.Module, features: Any, topology: str, *, sharded: bool = False) -> Report:
+    """Compiles a lookup, its backward and the update for a TPU, without one.
+
+    The module is left as it is, and may be on any device. On "meta" its tables take no memory.
+
+    Args:
+        embedding: A `TPUEmbedding`. Its own mesh or process group plays no part.
+        features: One chip's batch, as `forward` takes it. To include weights, pass a `Batch`.
+        topology: A generation and a shape, such as "v5p:2x2x2" or "v6e:16x16", or a generation alone for one host.
+        sharded: Whether to shard the tables over all chips of the topology, or to put them on one.
+
+    Raises:
+        RuntimeError: The compiler refused the step for a reason other than its size, or aborted.
+    """
+    if not isinstance(embedding, TPUEmbedding):
+        raise TypeError(
+            f"preflight takes a TPUEmbedding. Received: {type(embedding)}. For an Embedding or EmbeddingBag, "
+            "pass a TPUEmbedding with a table of the same shape and rule, which is stored and updated alike."
+        )
+    _checks.boolean("sharded", sharded)
+    target, engine = Topology.parse(topology), embedding._engine
+    if engine.placement.backend == "sparsecore":
+        from torch_tpu_embed._backends import sparsecore
+
+        sparsecore.cores_per_chip(target.generation)
+    chips = target.chips if sharded else 1
+    bags = _unpack(engine, features) if isinstance(features, Batch) else engine.prepare._read(features, None)
+    check_size(chips * sum(len(one.ids) for one in bags), "ids", f"The batch of {chips} chips")
+    inputs = [(feature.table, one) for feature, one in zip(engine.features, bags)]
+    return _run(Job(_current_tables(engine), inputs, engine.placement.backend, target, chips))
+
+
+def _current_tables(engine: Engine) -> list[TableConfig]:
+    """The tables with the dtype and freezing that they have now."""
+    return [
+        dataclasses.replace(table, dtype=handle.parameter.dtype, trainable=handle.parameter.requires_grad)
+        for table, handle in zip(engine.tables, engine.handles)
+    ]
+
+
+def _unpack(engine: Engine, batch: Batch) -> list[Bags]:
+    """Each feature's bags: the inverse of `prepare`."""
+    if error := engine.prepare._error_in(batch):
+        raise error
+    if engine.placement.exchange.shards > 1:
+        raise ValueError(
+            "The Batch of a sharded module is already divided among that module's shards. Pass the features "
+            "themselves, or use a module with neither mesh nor process_group, and sharded=True."
+        )
+    bags = {}
+    for route, stack in zip(engine.prepare._routes, batch._stacks):
+        (entries,), first = stack.parts, 0
+        bounds = np.arange(len(entries.keys) + 1) if entries.splits is None else entries.splits
+        for feature, member, shape in zip(route.features, route.members, stack.shapes):
+            splits = bounds[first : first + math.prod(shape) + 1]
+            run, first = slice(splits[0], splits[-1]), first + math.prod(shape)
+            bags[feature] = Bags(
+                entries.keys[run] - route.row_map.starts[member],
+                None if entries.splits is None else splits - splits[0],
+                None if entries.gains is None else entries.gains[run],
+                shape,
+            )
+    return [bags[feature] for feature in range(len(bags))]
+
+
+def _run(job: Job) -> Report:
+    if missing := [name for name in ("torch_xla", "jax", "libtpu") if not importlib.util.find_spec(name)]:
+        raise ImportError(f"preflight needs {', '.join(missing)}: pip install 'torch-tpu-embed[tpu]'")
+    with tempfile.TemporaryDirectory(prefix="preflight-") as folder:
+        job.write(Path(folder))
+        child = subprocess.run(
+            [sys.executable, "-m", "torch_tpu_embed._tpu.child", folder],
+            env=_environment(job.chips),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if child.returncode:
+            raise RuntimeError(
+                f"Compiling the step for {job.topology} failed with exit status {child.returncode}:\n"
+                + _shortened(child.stdout)
+            )
+        return Report(**json.loads((Path(folder) / "report.json").read_text()))
+
+
+def _environment(chips: int) -> dict[str, str]:
+    """The caller's variables, without those that describe its own TPU, its launcher or its mode of tracing."""
+    own = ("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_USE_SPMD", "XLA_AUTO_SPMD", "XLA_USE_EAGER")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+    return {**kept, **OFFLINE, "CPU_NUM_DEVICES": str(chips), "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
+def _shortened(output: str) -> str:
+    """An abort gives its reason first, and a Python exception last."""
+    half = _MESSAGE_CHARACTERS // 2
+    return output if len(output) <= 2 * half else f"{output[:half]}\n...\n{output[-half:]}"
