@@ -1,6 +1,7 @@
 """The interface between the engine and a stack's storage."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -101,3 +102,41 @@ class Backend(abc.ABC):
 
     def check_update(self, contributions: Sequence[Contribution], rates: np.ndarray) -> None:  # noqa: B027
         """Refuses an update that this backend cannot make, before any table has changed."""
+
+    def check_whole_gradient(self, table: str) -> None:  # noqa: B027
+        """Refuses a gradient of the whole of the table named `table`, if `merge` cannot take one."""
+
+    @property
+    def _precision(self) -> torch.dtype:
+        return torch.promote_types(self.stack.dtype, torch.float32)
+
+    def _activations(self, pieces: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """Each feature's local bags as its output, without the bags that filled up the last parts."""
+        outputs = []
+        for piece, shape in zip(pieces, shapes):
+            if not math.prod(shape):
+                outputs.append(torch.zeros(*shape, self.stack.dim, dtype=piece.dtype, device=self.device))
+                continue
+            output = self.exchange.joined(piece)
+            if len(shape) > 1:
+                output = output.view(-1, *shape[1:], self.stack.dim)
+            outputs.append(output if output.shape[0] == shape[0] else output[: shape[0]])
+        return outputs
+
+    def _bag_gradients(self, gradients: Sequence[Tensor | None], counts: Sequence[int]) -> list[Tensor]:
+        """The inverse of `_activations`: each feature's local float32 `[count, dim]` gradient."""
+        pieces, dim = [], self.stack.dim
+        for gradient, count in zip(gradients, counts):
+            if gradient is None or not count:
+                pieces.append(torch.zeros(count, dim, dtype=self._precision, device=self.device))
+                continue
+            if gradient.dtype != self._precision:
+                gradient = gradient.to(self._precision)
+            if gradient.ndim != 2:
+                gradient = gradient.reshape(-1, dim)
+            if self.exchange.parts > 1:
+                # The padding also makes a new tensor, so that the caller's is not marked with a sharding.
+                missing = count * self.exchange.parts - gradient.shape[0]
+                gradient = self.exchange.local(torch.nn.functional.pad(gradient, (0, 0, 0, missing)))
+            pieces.append(gradient)
+        return pieces

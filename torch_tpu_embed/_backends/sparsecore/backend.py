@@ -1,0 +1,262 @@
+"""The SparseCore backend: one op looks up and pools, and another sums gradients and applies the rule.
+
+The update op takes gradients of bags, not of rows, and one learning rate. So what it cannot do is done to its
+input, on the host. Backwards merge by joining their batches, and a table that does not step loses its entries.
+Each rate, and each piece of a batch that is over the hardware's limits, gets a *pass*: a call of its own, on rows
+that no other pass has.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_tpu_embed import _xla
+from torch_tpu_embed._backends.base import Backend, Contribution
+from torch_tpu_embed._backends.buffers import Buffer
+from torch_tpu_embed._backends.capacity import Sizes
+from torch_tpu_embed._backends.ops import constant
+from torch_tpu_embed._backends.sparsecore import csr
+from torch_tpu_embed._backends.sparsecore.csr import ALIGNMENT, Coo, Grid, Limits, round_up
+from torch_tpu_embed._backends.sparsecore.emulation import Emulation
+from torch_tpu_embed._backends.sparsecore.generations import MAX_FIELD_BYTES, MAX_IDS, MAX_SAMPLES, Generation
+from torch_tpu_embed._backends.sparsecore.kernels import Kernels
+from torch_tpu_embed._backends.sparsecore.layout import Layout
+from torch_tpu_embed._distributed.exchange import Exchange
+from torch_tpu_embed._inputs.entries import StackBatch
+from torch_tpu_embed._plan import NO_ROW, WEIGHT, Stack, ceil_div
+from torch_tpu_embed._xla import Op
+
+MAX_PASSES = 32
+
+# The engine's headroom suits a whole batch. A partition is far smaller, so its needs are given in eighths.
+_EIGHTHS = 8
+
+
+class _Bags(NamedTuple):
+    """A batch as the cores see it."""
+
+    entries: Coo
+    samples: int  # on each core
+    capacity: Limits  # holds the entries, though perhaps not on the hardware
+
+
+class _Saved(NamedTuple):
+    bags: _Bags
+    counts: list[int]  # of each feature's bags on a chip
+
+
+class BagGradient(NamedTuple):
+    bags: _Bags
+    values: Tensor  # [cores * samples, width] for each chip
+
+
+class _Pass(NamedTuple):
+    entries: Coo
+    rate: float = 0.0
+
+
+class SparseCoreBackend(Backend):
+    def __init__(
+        self, stack: Stack, exchange: Exchange, device: torch.device, generation: Generation, kernels: type[Kernels]
+    ) -> None:
+        """The backend has no storage until `allocate`."""
+        super().__init__(stack, exchange, device)
+        assert stack.rule is not None
+        self._generation, self._grid = generation, Grid(exchange.shards, generation.cores)
+        self._layout = Layout(stack, exchange, device, generation.cores, self.block_rows)
+        self._kernels = kernels(exchange, self._grid, self._layout.width, stack.rule)
+        self._emulation = Emulation(exchange, self._grid, self._layout.width, stack.rule)
+        self._pass_counts: dict[tuple[str, Limits], int] = {}
+        self._last_routed: tuple[StackBatch, Coo] | None = None
+        if self._layout.field_bytes > MAX_FIELD_BYTES and device.type != "meta":
+            raise ValueError(
+                f"backend='sparsecore' holds at most {MAX_FIELD_BYTES >> 30} GiB of stacked tables on a chip, but "
+                f"those of dim {stack.dim} need {self._layout.field_bytes / 2**30:.1f} GiB on each of "
+                f"{exchange.shards}. Shard them over more chips, or use backend='auto'."
+            )
+
+    def allocate(self, *, abstract: bool = False) -> "SparseCoreBackend":
+        self._layout.allocate(abstract)
+        return self
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(self._layout.buffers.values())
+
+    def read(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
+        return self._layout.read(start, stop, names)
+
+    def write(self, start: int, values: Mapping[str, Tensor]) -> None:
+        self._layout.write(start, values)
+
+    def weight(self, member: int) -> Tensor:
+        start, stop = self.stack.row_map.starts[member : member + 2]
+        if self.device.type == "meta":
+            return torch.empty(stop - start, self.stack.dim, dtype=self.stack.dtype, device="meta")
+        return self._layout.rows(start, stop)
+
+    # Sizes
+
+    def needs(self, batch: StackBatch | None) -> Sizes:
+        """`Limits`, the first two in eighths. A batch that the hardware cannot take is refused here."""
+        if batch is None:
+            return 0, 0, 0
+        entries = self._route(batch)
+        needs = csr.measure(entries, self._grid)
+        self._check_samples(self._samples(batch))
+        if needs.ids > MAX_IDS or needs.distinct > self._max_distinct:
+            self._split(entries, self._on_hardware(needs), MAX_PASSES)
+        return needs.ids * _EIGHTHS, needs.distinct * _EIGHTHS, needs.segment
+
+    def worst_needs(self, counts: Sequence[int], bags: int) -> Sizes:
+        """All of a core's ids may belong to one other core."""
+        ids, rows = ceil_div(sum(counts), self._grid.cores), ceil_div(self.stack.row_map.rows, self._grid.cores)
+        return ids * _EIGHTHS, min(ids, rows) * _EIGHTHS, ids + ALIGNMENT * self._grid.size
+
+    def _route(self, batch: StackBatch) -> Coo:
+        if self._last_routed is None or self._last_routed[0] is not batch:
+            self._last_routed = batch, csr.route(batch.parts, self.stack.row_map, self._grid)
+        return self._last_routed[1]
+
+    def _samples(self, batch: StackBatch) -> int:
+        return round_up(max(ceil_div(sum(batch.bag_counts()), self._grid.cores), 1), ALIGNMENT)
+
+    def _check_samples(self, samples: int) -> None:
+        if samples > MAX_SAMPLES:
+            raise ValueError(
+                f"backend='sparsecore' takes at most {MAX_SAMPLES * self._grid.cores:,} output vectors on a "
+                f"{self._generation.name} chip in one lookup or step, but the tables of dim {self.stack.dim} have "
+                f"{samples * self._grid.cores:,}. Use a smaller batch, fewer backwards in a step, or more chips."
+            )
+
+    @property
+    def _max_distinct(self) -> int:
+        return self._generation.max_distinct(self._layout.width)
+
+    def _on_hardware(self, capacity: Limits) -> Limits:
+        ids = min(round_up(capacity.ids, ALIGNMENT), MAX_IDS)
+        segment = min(round_up(capacity.segment, ALIGNMENT * self._grid.size), ids * self._grid.size)
+        return Limits(ids, min(capacity.distinct, self._max_distinct, ids), segment)
+
+    def _split(self, entries: Coo, limits: Limits, most: int) -> list[Coo]:
+        pieces = csr.split(entries, self._grid, limits, most) if most else None
+        if pieces is None:
+            needs = csr.measure(entries, self._grid)
+            raise ValueError(
+                f"backend='sparsecore' cannot fit this batch into {MAX_PASSES} passes, with at least one for each "
+                f"learning rate. In the tables of dim {self.stack.dim}, one core asks another for {needs.ids:,} ids "
+                f"of {needs.distinct:,} distinct rows, and a {self._generation.name} pass takes {MAX_IDS:,} of "
+                f"{self._max_distinct:,}. Use a smaller batch, fewer distinct rates, or more chips."
+            )
+        return pieces
+
+    def _padded(self, purpose: str, limits: Limits, passes: list[_Pass]) -> list[_Pass]:
+        """Adds empty passes, so that their number only grows."""
+        count = self._pass_counts[purpose, limits] = max(self._pass_counts.get((purpose, limits), 0), len(passes))
+        return passes + [_Pass(passes[0].entries.select(np.arange(0)))] * (count - len(passes))
+
+    def _upload(self, entries: Coo, limits: Limits) -> list[Tensor]:
+        return self.exchange.upload(csr.pack(entries, self._grid, limits.segment), self.device)
+
+    # Lookup
+
+    def lookup(self, batch: StackBatch, needs: Sizes, capacity: Sizes) -> tuple[list[Tensor], _Saved]:
+        ids, distinct, segment = capacity
+        bags = _Bags(self._route(batch), self._samples(batch), Limits(ids // _EIGHTHS, distinct // _EIGHTHS, segment))
+        limits, weights = self._on_hardware(bags.capacity), self._layout.buffers[WEIGHT]
+        passes = [_Pass(piece) for piece in self._split(bags.entries, limits, MAX_PASSES)]
+        first, *rest = (
+            self._kernels.lookup(self._upload(one.entries, limits), limits, weights.local(), bags.samples)
+            for one in self._padded("lookup", limits, passes)
+        )
+        counts, cores = batch.bag_counts(), self._grid.cores
+        *pieces, token = _by_feature(
+            sum(rest, first), weights.token(), cores=cores, dim=self.stack.dim, counts=tuple(counts)
+        )
+        weights.note_read(token)
+        return self._activations(pieces, batch.shapes), _Saved(bags, counts)
+
+    # Update
+
+    def gradient(self, saved: _Saved, gradients: Sequence[Tensor | None]) -> BagGradient:
+        (bags, counts), cores, width = saved, self._grid.cores, self._layout.width
+        pieces = self._bag_gradients([*gradients, None], [*counts, cores * bags.samples - sum(counts)])
+        by_bag = torch.nn.functional.pad(torch.cat(pieces), (0, width - self.stack.dim))
+        by_core = by_bag.reshape(bags.samples, cores, width).transpose(0, 1).reshape(-1, width)
+        return BagGradient(bags, self.exchange.joined(by_core))
+
+    def check_whole_gradient(self, table: str) -> None:
+        raise RuntimeError(
+            f"A gradient reached .weight of table {table!r}, but backend='sparsecore' updates only rows that were "
+            "looked up. Look up the rows that the loss needs, use .weight.detach(), or use backend='auto'."
+        )
+
+    def merge(self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]) -> list[BagGradient]:
+        assert not whole, "check_whole_gradient and check_tables refuse these"
+        if len(contributions) == 1:
+            return [BagGradient(self._join(contributions), contributions[0].gradient.values)]
+        cores, width = self._grid.cores, self._layout.width
+        by_core = [self.exchange.local(one.gradient.values).reshape(cores, -1, width) for one in contributions]
+        values = self.exchange.joined(torch.cat(by_core, 1).reshape(-1, width))
+        return [BagGradient(self._join(contributions), values)]
+
+    def _join(self, contributions: Sequence[Contribution]) -> _Bags:
+        batches = [one.gradient.bags for one in contributions]
+        entries = [self._of_members(bags.entries, one.members) for bags, one in zip(batches, contributions)]
+        samples = [bags.samples for bags in batches]
+        capacity = Limits(*map(sum, zip(*(bags.capacity for bags in batches))))
+        return _Bags(csr.join(entries, samples), sum(samples), capacity)
+
+    def _of_members(self, entries: Coo, members: frozenset[int]) -> Coo:
+        if len(members) == len(self.stack.tables):
+            return entries
+        member = np.searchsorted(self.stack.row_map.starts, csr.local_rows(entries, self._grid), "right") - 1
+        return entries.select(np.isin(member, list(members)))
+
+    def squared_norm(self, merged: Sequence[BagGradient]) -> Tensor:
+        """The real op never shows its row gradients, so on any device these come from ordinary ops."""
+        ((bags, values),) = merged
+        operands = self._upload(bags.entries, bags.capacity), bags.capacity, self.exchange.local(values)
+        rows, sums = self._emulation.row_gradients(*operands, self._layout.buffers[WEIGHT].local())
+        squares = (sums * sums).sum(1).masked_fill(rows == NO_ROW, 0)
+        return self.exchange.total(self.exchange.joined(squares))
+
+    def scaled(self, gradient: BagGradient, factor: Tensor) -> BagGradient:
+        return gradient._replace(values=gradient.values * factor.to(self.device))
+
+    def check_update(self, contributions: Sequence[Contribution], rates: np.ndarray) -> None:
+        self._plan_update(self._join(contributions), rates)
+
+    def _plan_update(self, bags: _Bags, rates: np.ndarray) -> list[_Pass]:
+        self._check_samples(bags.samples)
+        limits, passes = self._on_hardware(bags.capacity), list[_Pass]()
+        for rate in np.unique(rates):
+            entries = self._of_members(bags.entries, frozenset(np.flatnonzero(rates == rate).tolist()))
+            passes += [_Pass(piece, rate) for piece in self._split(entries, limits, MAX_PASSES - len(passes))]
+        return passes
+
+    def update(self, merged: Sequence[BagGradient], rates: np.ndarray) -> None:
+        ((bags, values),) = merged
+        limits, gradient = self._on_hardware(bags.capacity), self.exchange.local(values)
+        tables, token = [buffer.local() for buffer in self.buffers], self._layout.buffers[WEIGHT].token()
+        for one in self._padded("update", limits, self._plan_update(bags, rates)):
+            pointers, *entries = self._upload(one.entries, limits)
+            (rate,) = self.exchange.upload([np.full((self.exchange.parts, 1), one.rate, np.float32)], self.device)
+            # The token orders this write after every read. Without it, XLA may copy the table to keep them apart.
+            tables = self._kernels.update([pointers | token, *entries], limits, gradient, rate, tables)
+        for buffer, table in zip(self.buffers, tables):
+            buffer.replace(table)
+
+
+@_xla.kernel
+def _by_feature(pooled: Op, token: Op, *, cores: int, dim: int, counts: tuple[int, ...]) -> list[Op]:
+    """Each feature's bags, without padding, and then a token: a zero that XLA cannot know without `pooled`."""
+    bags, width = pooled.shape().sizes
+    by_bag = pooled.reshape((cores, bags // cores, width)).transpose((1, 0, 2)).reshape((bags, width))
+    starts = [sum(counts[:index]) for index in range(len(counts))]
+    pieces = [by_bag.slice((start, 0), (start + count, dim)) for start, count in zip(starts, counts)]
+    bits = pooled.slice((0, 0), (1, 1)).reshape((1,)).bitcast("s32")
+    return [*pieces, token | (bits & constant(bits, 1)).min(constant(bits, 0))]
