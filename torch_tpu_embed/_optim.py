@@ -50,10 +50,13 @@ class EmbeddingOptimizer(Optimizer):
         self.__setstate__({"defaults": {}})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in ("defaults", "_tables", "_dense", "_no_state")}
+        own = {name: self.__dict__[name] for name in ("defaults", "_tables", "_dense", "_no_state")}
+        # xm.optimizer_step looks here for the gradients to reduce, and the tables exchange their own.
+        return {**own, "param_groups": self._dense.param_groups if self._dense else []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # sets up torch's hooks, without the copying of groups in its __init__
+        # This sets up torch's hooks, without the copying of groups in its __init__.
+        super().__setstate__({name: value for name, value in state.items() if name != "param_groups"})
         self.defaults.setdefault("lr", self._tables[0].handle.group["lr"])
         for table in self._tables:
             table.handle.has_optimizer = True

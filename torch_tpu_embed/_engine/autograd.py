@@ -17,6 +17,8 @@ Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor |
 def device_work(device: torch.device) -> Iterator[None]:
     """Runs a backend's ops as they are written, whatever modes the caller is in."""
     with contextlib.ExitStack() as modes:
+        if torch.is_inference_mode_enabled():  # its tensors could not take part in a later training step
+            modes.enter_context(torch.inference_mode(False))
         modes.enter_context(torch.no_grad())
         if device.type != "meta" and torch.is_autocast_enabled(device.type):
             modes.enter_context(torch.autocast(device.type, enabled=False))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_tpu_embed._backends import make_backend, parameter_backend
+from torch_tpu_embed._backends import check_tables, make_backend, parameter_backend
 from torch_tpu_embed._backends.base import Backend, Contribution
 from torch_tpu_embed._backends.capacity import Sizes, grown
 from torch_tpu_embed._config import TABLE_DTYPES, TableConfig
@@ -22,7 +22,7 @@ from torch_tpu_embed._engine.storage import Storage, copy_rows
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._inputs.batch import Batch, Preparer
 from torch_tpu_embed._inputs.structure import Structure
-from torch_tpu_embed._plan import ceil_div, plan_stacks
+from torch_tpu_embed._plan import Stack, ceil_div, plan_stacks
 
 
 class Admitted(NamedTuple):
@@ -61,6 +61,8 @@ class Engine:
         self.placement = placement
         placement.exchange.check_device(placement.device)
         self.stacks = plan_stacks(tables, placement.exchange.shards)
+        check_tables(self.tables, placement)
+        placement.exchange.check_alike([(s.row_map.sizes, s.dim, s.dtype, list(s.fields)) for s in self.stacks])
         self.places = {
             table: (number, member)
             for number, stack in enumerate(self.stacks)
@@ -72,9 +74,10 @@ class Engine:
         self._capacities: dict[tuple[object, bool], Sizes] = {}
         self._zero_rows: list[tuple[int, int]] = []
         self._reset_transients()
-        self.backends = self._allocate(placement)
+        self.backends = self._allocate(self.stacks, placement)
         if placement.device.type != "meta":
             self._initialize([i for i, table in enumerate(tables) if table.optimizer or weight is None])
+            self.tables = [dataclasses.replace(table, initializer=None) for table in self.tables]
         unsharded = [table.name for table in tables if not table.optimizer]
         if unsharded and placement.is_distributed:
             warnings.warn(
@@ -94,12 +97,13 @@ class Engine:
         self.pending = [Pending([self.handles[i] for i in stack.tables]) for stack in self.stacks]
         self.deferred = DeferredChecks()
 
-    def _allocate(self, placement: Placement, *, abstract: bool = False) -> dict[int, Backend]:
-        return {
-            number: make_backend(stack, placement, abstract=abstract)
-            for number, stack in enumerate(self.stacks)
-            if stack.rule
-        }
+    def _allocate(self, stacks: Sequence[Stack], placement: Placement, *, abstract: bool = False) -> dict[int, Backend]:
+        with device_work(placement.device):
+            return {
+                number: make_backend(stack, placement, abstract=abstract)
+                for number, stack in enumerate(stacks)
+                if stack.rule
+            }
 
     def _initialize(self, indices: Sequence[int]) -> None:
         """Fills tables, and then lets go of their initializers, which may be large or unpicklable."""
@@ -107,12 +111,13 @@ class Engine:
             table, handle = self.tables[index], self.handles[index]
             if table.optimizer:
                 self.storage(index).initialize(handle.name, table.initializer)
-                continue
-            values = torch.empty_like(handle.parameter, device="cpu", requires_grad=False)
-            backend = parameter_backend(self.stacks[self.places[index][0]], values)
-            Storage(backend, 0).initialize(handle.name, table.initializer)
-            handle.replace(nn.Parameter(values.to(self.placement.device), handle.parameter.requires_grad))
-        self.tables = [dataclasses.replace(table, initializer=None) for table in self.tables]
+            else:
+                old = handle.parameter
+                values = torch.empty(old.shape, dtype=old.dtype, device="cpu")
+                backend = parameter_backend(self.stacks[self.places[index][0]], values)
+                Storage(backend, 0).initialize(handle.name, table.initializer)
+                handle.replace(nn.Parameter(values.to(old.device), old.requires_grad))
+            self.tables[index] = dataclasses.replace(table, initializer=None)
         while self._zero_rows:
             self.zero_row(*self._zero_rows.pop())
 
@@ -131,6 +136,8 @@ class Engine:
 
     def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Moves the storage to where `nn.Module.to`'s function `convert` would take a tensor like it."""
+        if not self.backends:
+            return
         old = self.placement.device
         probes = [convert(torch.empty(0, dtype=stack.dtype, device=old)) for stack in self.stacks]
         stacks = [
@@ -146,17 +153,26 @@ class Engine:
         self.check_deferred()
         placement = dataclasses.replace(self.placement, device=probes[0].device)
         placement.exchange.check_device(placement.device)
-        backends = {number: make_backend(stacks[number], placement) for number in self.backends}
+        backends = self._allocate(stacks, placement)
         if "meta" not in (old.type, placement.device.type):
             for number, backend in backends.items():
                 copy_rows(self.backends[number], backend)
         self._adopt(placement, backends)
         if old.type == "meta" != placement.device.type:
-            self._initialize([i for i, handle in enumerate(self.handles) if handle.rule or handle.parameter.is_meta])
+            self._initialize([i for i, handle in enumerate(self.handles) if handle.rule])
+
+    def follow_parameter(self, table: int, parameter: nn.Parameter) -> None:
+        """Takes note of where `nn.Module.to` has put a table with no rule."""
+        was_meta = self.handles[table].parameter.is_meta
+        self.handles[table].replace(parameter)
+        if was_meta and not parameter.is_meta:
+            self._initialize([table])
+        if not self.backends:
+            self.placement = dataclasses.replace(self.placement, device=parameter.device)
 
     def make_abstract(self, placement: Placement) -> None:
         """Puts tables of the meta device on XLA placeholders, whose steps can be traced but not run."""
-        self._adopt(placement, self._allocate(placement, abstract=True))
+        self._adopt(placement, self._allocate(self.stacks, placement, abstract=True))
 
     def _adopt(self, placement: Placement, backends: dict[int, Backend]) -> None:
         self.placement, self.backends = placement, backends
@@ -177,7 +193,7 @@ class Engine:
         self._reset_transients()
         # The handles know where torch.load's map_location has put the module.
         self.placement = dataclasses.replace(self.placement, device=self.handles[0].parameter.device)
-        self.backends = self._allocate(self.placement)
+        self.backends = self._allocate(self.stacks, self.placement)
         for table, fields in values.items() if self.placement.device.type != "meta" else ():
             self.storage(table).write_all(fields)
 
@@ -215,7 +231,7 @@ class Engine:
 
     def admit(self, batch: Batch, parameters: Sequence[Tensor], training: bool) -> Admitted:
         """Raises a batch's error, or grows the capacity to hold it."""
-        if self.placement.device.type == "meta" and any(parameter.is_meta for parameter in parameters):
+        if any(parameter.is_meta for parameter in parameters):
             raise RuntimeError("The tables are on the meta device. Call to_empty(device=...) first.")
         error = self.prepare._error_in(batch) or self.deferred.take_error()
         own = [

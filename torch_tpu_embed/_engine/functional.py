@@ -87,7 +87,7 @@ def _agree(reader: Reader, read: Callable[[], T], size: Callable[[T], int], *, h
     except Exception as error:
         reader.engine.static_length(0, error, headroom=headroom)
         raise
-    return value, max(reader.engine.static_length(size(value), None, headroom=headroom), 1)
+    return value, reader.engine.static_length(size(value), None, headroom=headroom)
 
 
 def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> Tensor:
@@ -97,7 +97,7 @@ def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> 
     flat, length = _agree(
         reader,
         lambda: _host_bags(unpadded, parse()),
-        lambda flat: len(flat.ids),
+        lambda flat: max(len(flat.ids), 1),
         headroom=device.type == "xla",
     )
     bags = parse()

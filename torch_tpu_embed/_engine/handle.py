@@ -34,6 +34,11 @@ class _Marker(Tensor):
             return func(*args, **(kwargs or {}))
 
 
+def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Made on XLA, it would be an output of the first step's graph alone, and cost a second compile."""
+    return torch.empty(0, dtype=dtype, device="cpu").to(device)
+
+
 def _refuse_stray(name: str, gradient: Tensor | None) -> None:
     if gradient is not None:  # lookups send None
         raise RuntimeError(
@@ -96,7 +101,7 @@ class Handle:
 
     def follow(self, device: torch.device, dtype: torch.dtype) -> None:
         """Moves an empty handle after its storage, keeping its identity where `nn.Module.to` would."""
-        old, empty = self.parameter, torch.empty(0, device=device, dtype=dtype)
+        old, empty = self.parameter, _empty(device, dtype)
         old.grad = self._marker = None
         if torch._has_compatible_shallow_copy_type(old, empty):
             old.data = empty
@@ -114,7 +119,7 @@ class Handle:
     def mark(self) -> None:
         """Shows that the table has gradients."""
         if self._marker is None:
-            self._marker = Tensor._make_subclass(_Marker, torch.zeros_like(self.parameter, requires_grad=False))
+            self._marker = Tensor._make_subclass(_Marker, _empty(self.parameter.device, self.parameter.dtype))
         self._marker.zeroed = self.was_discarded = False
         self.parameter.grad = self._marker
 

@@ -63,7 +63,7 @@ class Table:
     def write(self, values: Mapping[str, Tensor]) -> None:
         for name, whole in values.items():
             self.check(name, whole)
-        self.storage.write_all({name: whole.reshape(self.shape[0], -1) for name, whole in values.items()})
+        self.storage.write_all({name: whole.cpu().reshape(self.shape[0], -1) for name, whole in values.items()})
 
     @property
     def is_viewable(self) -> bool:
@@ -89,6 +89,7 @@ class Table:
                 "leave this table unsharded."
             )
         if gradients[0] is not None and due[0]:
+            self.storage.backend.check_whole_gradient(self.handle.name)
             number, member = self.engine.places[self.index]
             pending = self.engine.pending[number]
             pending.check_room(frozenset([member]), current_backward())

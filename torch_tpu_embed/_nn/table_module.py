@@ -66,7 +66,7 @@ class TableModule(nn.Module):
         self._table.engine.follow(fn)
         if not self._has_rule:
             super()._apply(fn, recurse)
-            handle.replace(self._parameters[WEIGHT])  # type: ignore[arg-type]
+            self._table.engine.follow_parameter(self._table.index, self._parameters[WEIGHT])  # type: ignore[arg-type]
             return self
         self._parameters[HANDLE] = None
         try:

@@ -168,6 +168,9 @@ class _Table(TableModule):
         if not prefix:
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
+    def _get_name(self) -> str:
+        return "Table"
+
     def extra_repr(self) -> str:
         config = self._table.engine.tables[self._table.index]
         rule = config.optimizer and type(config.optimizer).__name__

@@ -41,9 +41,9 @@ class Weight(Tensor):
                 device=parameter.device,
                 requires_grad=trains and parameter.requires_grad,
             )
+            weight._table, weight._views, weight._trains = table, views, trains
             if trains and parameter.requires_grad:  # an autograd.Function takes it as a leaf, without any op
                 Tensor.register_hook(weight, functools.partial(_pass_back, table, views))
-        weight._table, weight._views, weight._trains = table, views, trains
         return weight
 
     @classmethod
