@@ -1,0 +1,1 @@
+"""The workloads, contenders and measurements behind `benchmark.py`."""

@@ -1,0 +1,48 @@
+"""Results as a Markdown table and as a plot."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bench.measures import Measure
+
+
+class Result(NamedTuple):
+    measure: Measure
+    workload: str
+    allocator: str
+    ours: float
+    reference: float
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.reference
+
+
+HEADER = "| Measure | Workload | Allocator | Figures | Ratio | Target |\n|---|---|---|---|---|---|"
+
+
+def row(result: Result) -> str:
+    measure = result.measure
+    figures = " / ".join(f"{x:,.1f}" if x < 1000 else f"{x:,.0f}" for x in (result.ours, result.reference))
+    verdict = "met" if result.ratio <= measure.target else "missed"
+    cells = [measure.title, result.workload, result.allocator, f"{figures} {measure.unit}", f"{result.ratio:.3g}"]
+    return f"| {' | '.join(cells)} | {measure.target:.3g}, {verdict} |"
+
+
+def plot(results: Sequence[Result], path: str) -> None:
+    """One bar for each timed ratio, with a tick at its target."""
+    import matplotlib
+
+    matplotlib.use("agg")
+    matplotlib.rcParams["svg.fonttype"] = "none"
+    from matplotlib import pyplot
+
+    timed = [result for result in results if result.measure.unit == "ms" and result.allocator == results[0].allocator]
+    figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(timed) + 1.2), layout="constrained")
+    labels = [f"{result.measure.title}, {result.workload}" for result in timed]
+    axes.bar_label(axes.barh(labels, [result.ratio for result in timed], color="#9ecae1"), fmt="%.2g", padding=-30)
+    axes.scatter([result.measure.target for result in timed], labels, marker="|", s=200, color="black", label="target")
+    axes.set(xscale="log", xlabel="Ratio of times; shorter is better")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
