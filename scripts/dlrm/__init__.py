@@ -1,0 +1,1 @@
+"""DLRM-DCNv2, and the clicks that it learns from."""

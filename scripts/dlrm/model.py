@@ -1,0 +1,70 @@
+"""DLRM with the low-rank cross network of DCN V2 (Wang et al., 2021), as in MLPerf Training."""
+
+import functools
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from training.rows import ABSENT, Rows
+from training.trainer import Model
+
+import torch_tpu_embed as te
+from dlrm.columns import CATEGORIES, COUNTS, NAMES
+from dlrm.hashing import mix
+from dlrm.sizes import Sizes
+
+TABLES = NAMES[-CATEGORIES:]
+EPSILON = 1e-8  # Adagrad's
+
+
+class DLRM(Model):
+    """Predicts the logit of a click. With a mesh, tables are sharded by row and the dense layers replicated."""
+
+    def __init__(self, sizes: Sizes, device: torch.device, mesh: Any = None) -> None:
+        super().__init__()
+        self.sizes = sizes
+        width = (1 + len(TABLES)) * sizes.bottom[-1]
+        # Made on the host, so that a seed gives the same model on every device.
+        self.bottom = _mlp(COUNTS, *sizes.bottom).to(device)
+        self.crosses = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, sizes.cross_rank, bias=False), nn.Linear(sizes.cross_rank, width))
+            for _ in range(sizes.cross_layers)
+        ).to(device)
+        self.top = _mlp(width, *sizes.top)[:-1].to(device)
+        features = {name: _feature(name, rows, sizes.bottom[-1]) for name, rows in zip(TABLES, sizes.rows)}
+        rule = te.Adagrad(sizes.learning_rate, initial_accumulator_value=0.0, epsilon=EPSILON)
+        self.embedding = te.TPUEmbedding(features, rule, device=device, mesh=mesh)
+
+    def dense_optimizer(self) -> torch.optim.Optimizer:
+        layers = nn.ModuleList([self.bottom, self.crosses, self.top])
+        return torch.optim.Adagrad(layers.parameters(), self.sizes.learning_rate, eps=EPSILON)
+
+    def features(self, rows: Rows) -> dict[str, np.ndarray]:
+        """Hashes each category to a bag of rows: like MLPerf, it makes multi-hot input out of a one-hot log."""
+        ids = {}
+        for name, values, size, bag in zip(TABLES, rows["categories"].T, self.sizes.rows, self.sizes.bags):
+            hashed = mix(values[:, None] + (np.arange(bag) << 40)) % np.uint64(size)
+            ids[name] = np.where(values[:, None] == ABSENT, ABSENT, hashed.astype(np.int64))
+        return ids
+
+    def forward(self, ids: te.Batch, values: dict[str, Tensor]) -> Tensor:
+        counts = values["counts"]
+        dense = self.bottom(counts.sign() * counts.abs().log1p())
+        first = crossed = torch.cat([dense, *self.embedding(ids).values()], dim=1)
+        for cross in self.crosses:
+            crossed = first * cross(crossed) + crossed
+        return self.top(crossed).squeeze(1)
+
+    def losses(self, ids: te.Batch, values: dict[str, Tensor]) -> Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(self(ids, values), values["label"], reduction="none")
+
+
+def _feature(name: str, rows: int, dim: int) -> te.FeatureConfig:
+    initializer = functools.partial(nn.init.uniform_, a=-(rows**-0.5), b=rows**-0.5)
+    return te.FeatureConfig(te.TableConfig(rows, dim, initializer, combiner="sum", name=name), padding_id=ABSENT)
+
+
+def _mlp(*widths: int) -> nn.Sequential:
+    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))

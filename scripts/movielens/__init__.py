@@ -1,0 +1,1 @@
+"""A rating model, and the MovieLens ratings that it learns from."""
