@@ -3,18 +3,18 @@
 Its one argument is a folder with a `Job`, into which it writes `report.json`.
 """
 
-import contextlib
 import dataclasses
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed import _xla
+from torch_tpu_embed._backends import sparsecore
 from torch_tpu_embed._config import FeatureConfig
 from torch_tpu_embed._distributed.placement import resolve_device
 from torch_tpu_embed._inputs.bags import Bags
@@ -26,7 +26,7 @@ from torch_tpu_embed._tpu.report import Report
 
 
 def compile_job(job: Job) -> Report:
-    with _target(job):
+    with sparsecore.compiling_for(job.topology.generation) if job.backend == "sparsecore" else nullcontext():
         embedding = _abstract_module(job)
         activations = _trace_step(embedding, [_repeated(bags, job.chips) for _, bags in job.features])
     buffers = [buffer.tensor for backend in embedding._engine.backends.values() for buffer in backend.buffers]  # type: ignore[attr-defined]
@@ -38,14 +38,6 @@ def compile_job(job: Job) -> Report:
     tables = [(one.numel() // job.chips, one.nbytes // job.chips) for one in buffers]
     tables += [(one.numel(), one.nbytes) for one in parameters]
     return compiler.compile_step(proto, donors, tables, job.topology, job.chips)
-
-
-def _target(job: Job) -> contextlib.AbstractContextManager[Any]:
-    if job.backend != "sparsecore":
-        return contextlib.nullcontext()
-    from torch_tpu_embed._backends import sparsecore
-
-    return sparsecore.compiling_for(job.topology.generation)
 
 
 def _abstract_module(job: Job) -> TPUEmbedding:
@@ -80,7 +72,8 @@ def _trace_step(embedding: TPUEmbedding, bags: list[Bags]) -> list[Tensor]:
         optimizers.append(torch.optim.SGD(dense))
     activations = embedding(embedding.prepare._pack(lambda: bags))
     if trained := [one for one in activations if one.requires_grad]:
-        torch.autograd.backward(trained, [one.detach() for one in trained])
+        with torch.autograd.set_multithreading_enabled(False):  # autograd has threads for at most 127 devices
+            torch.autograd.backward(trained, [one.detach() for one in trained])
     for optimizer in optimizers:
         optimizer.step()
     return activations

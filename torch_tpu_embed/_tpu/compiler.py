@@ -74,7 +74,7 @@ def _with_donors(proto: bytes, donors: Collection[int]) -> bytes:
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
         main = ir.SymbolTable(module.operation)["main"]
-        given = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [()] * len(main.arguments)  # noqa: SIM401
+        given = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [()] * len(main.arguments)
         attributes = [{one[i].name: one[i].attr for i in range(len(one))} for one in given]
         for donor in donors:
             attributes[donor]["jax.buffer_donor"] = ir.BoolAttr.get(True)

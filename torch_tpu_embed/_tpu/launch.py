@@ -15,11 +15,14 @@ import numpy as np
 from torch import nn
 
 from torch_tpu_embed import _checks
-from torch_tpu_embed._config import TableConfig
+from torch_tpu_embed._backends import sparsecore
+from torch_tpu_embed._config import FeatureConfig, TableConfig
 from torch_tpu_embed._engine.engine import Engine
 from torch_tpu_embed._inputs.bags import Bags
 from torch_tpu_embed._inputs.batch import Batch
 from torch_tpu_embed._inputs.kinds import check_size
+from torch_tpu_embed._inputs.offsets import check_integers
+from torch_tpu_embed._nn.drop_ins import Embedding, EmbeddingBag
 from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
 from torch_tpu_embed._tpu.compiler import OFFLINE
 from torch_tpu_embed._tpu.job import Job
@@ -35,30 +38,42 @@ def preflight(embedding: nn.Module, features: Any, topology: str, *, sharded: bo
     The module is left as it is, and may be on any device. On "meta" its tables take no memory.
 
     Args:
-        embedding: A `TPUEmbedding`. Its own mesh or process group plays no part.
-        features: One chip's batch, as `forward` takes it. To include weights, pass a `Batch`.
+        embedding: A `TPUEmbedding`, `Embedding` or `EmbeddingBag`. Its own mesh or process group plays no part.
+        features: One chip's ids, on the host. To include a `TPUEmbedding`'s weights, pass a `Batch`. For an
+            `EmbeddingBag`, pass a matrix or a `Ragged`.
         topology: A generation and a shape, such as "v5p:2x2x2" or "v6e:16x16", or a generation alone for one host.
         sharded: Whether to shard the tables over all chips of the topology, or to put them on one.
 
     Raises:
         RuntimeError: The compiler refused the step for a reason other than its size, or aborted.
     """
+    if isinstance(embedding, Embedding):
+        features = check_integers("features", features, "preflight")[..., None]
+    if isinstance(embedding, Embedding | EmbeddingBag):
+        embedding = _as_tpu_embedding(embedding)
     if not isinstance(embedding, TPUEmbedding):
         raise TypeError(
-            f"preflight takes a TPUEmbedding. Received: {type(embedding)}. For an Embedding or EmbeddingBag, "
-            "pass a TPUEmbedding with a table of the same shape and rule, which is stored and updated alike."
+            f"preflight takes torch_tpu_embed's TPUEmbedding, Embedding or EmbeddingBag. Received: {type(embedding)}"
         )
     _checks.boolean("sharded", sharded)
     target, engine = Topology.parse(topology), embedding._engine
     if engine.placement.backend == "sparsecore":
-        from torch_tpu_embed._backends import sparsecore
-
         sparsecore.cores_per_chip(target.generation)
     chips = target.chips if sharded else 1
     bags = _unpack(engine, features) if isinstance(features, Batch) else engine.prepare._read(features, None)
     check_size(chips * sum(len(one.ids) for one in bags), "ids", f"The batch of {chips} chips")
     inputs = [(feature.table, one) for feature, one in zip(engine.features, bags)]
     return _run(Job(_current_tables(engine), inputs, engine.placement.backend, target, chips))
+
+
+def _as_tpu_embedding(module: Embedding | EmbeddingBag) -> TPUEmbedding:
+    """A module on the meta device that stores and pools host ids as the drop-in does."""
+    mode, padding_id = (module.mode, module.padding_idx) if isinstance(module, EmbeddingBag) else ("sum", None)
+    if mode == "max":
+        raise ValueError("preflight does not trace mode='max'. Ask about mode='sum', which has the same tables.")
+    (table,) = _current_tables(module._table.engine)
+    feature = FeatureConfig(dataclasses.replace(table, combiner=mode), padding_id=padding_id)
+    return TPUEmbedding(feature, device="meta")
 
 
 def _current_tables(engine: Engine) -> list[TableConfig]:
@@ -101,6 +116,7 @@ def _run(job: Job) -> Report:
         job.write(Path(folder))
         child = subprocess.run(
             [sys.executable, "-m", "torch_tpu_embed._tpu.child", folder],
+            cwd=folder,
             env=_environment(job.chips),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -120,7 +136,8 @@ def _environment(chips: int) -> dict[str, str]:
     """The caller's variables, without those that describe its own TPU, its launcher or its mode of tracing."""
     own = ("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_USE_SPMD", "XLA_AUTO_SPMD", "XLA_USE_EAGER")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(own)}
-    return {**kept, **OFFLINE, "CPU_NUM_DEVICES": str(chips), "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return {**kept, **OFFLINE, "CPU_NUM_DEVICES": str(chips), "PYTHONPATH": path}
 
 
 def _shortened(output: str) -> str:
