@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +13,9 @@ import torch
 from torch import Tensor
 
 Op = Any  # torch_xla.core.xla_builder.Op
+
+# Two builds of one kernel hash differently, so replicas that are threads must share one to share a program.
+_building = threading.Lock()
 
 
 @functools.cache
@@ -46,6 +51,16 @@ def is_spmd() -> bool:
     return "torch_xla" in sys.modules and package().runtime.is_spmd()
 
 
+def tpu_generation() -> str | None:
+    """Such as "v5p", or None where XLA's device is not a TPU."""
+    return package()._internal.tpu.get_tpu_type() if package().runtime.device_type() == "TPU" else None
+
+
+def devices_per_program() -> int:
+    """How many devices run each graph together, as partitions or as replicas."""
+    return package().runtime.global_runtime_device_count() if is_spmd() else replica_count()
+
+
 def sync() -> None:
     """Runs the pending graph. Only here does an in-place update reuse its buffer."""
     package().sync(wait=True, reset_scope=False)
@@ -58,18 +73,22 @@ def is_pending(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def lazily() -> Iterator[None]:
-    """In eager mode, traces the block as one graph and then runs it. Run op by op, an update would copy its
+    """Traces the block as one graph, and in eager mode then runs it. Run op by op, an update would copy its
     table and a manually sharded tensor would abort the process."""
     bindings = package()._XLAC
-    if not bindings._get_use_eager_mode():
-        yield
-        return
-    bindings._set_use_eager_mode(False)
+    if eager := bindings._get_use_eager_mode():
+        bindings._set_use_eager_mode(False)
     try:
         yield
-        sync()
+        if eager:
+            sync()
+    except BaseException as error:
+        if is_spmd():  # a traceback that someone keeps would bring its frames' manual tensors to the next sync
+            traceback.clear_frames(error.__traceback__)
+        raise
     finally:
-        bindings._set_use_eager_mode(True)
+        if eager:
+            bindings._set_use_eager_mode(True)
 
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device, mesh: Any = None) -> list[Tensor]:
@@ -85,6 +104,11 @@ def upload(arrays: Sequence[np.ndarray], device: torch.device, mesh: Any = None)
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A graph parameter with no memory behind it. A graph that reads one can be compiled, but not run."""
     return builder().create_placeholder_tensor(tuple(shape), dtype)
+
+
+def hlo_proto(tensors: Sequence[Tensor]) -> bytes:
+    """The pending graph that computes `tensors`, as a serialized `HloModuleProto`. It marks no donors."""
+    return package()._XLAC._get_xla_tensors_hlo_proto(list(tensors))
 
 
 def kernel(build: Callable[..., Op | Sequence[Op]]) -> Callable[..., list[Tensor]]:
@@ -108,7 +132,8 @@ def kernel(build: Callable[..., Op | Sequence[Op]]) -> Callable[..., list[Tensor
 
     @functools.wraps(build)
     def call(*tensors: Tensor, **constants: Hashable) -> list[Tensor]:
-        built = computation(tuple((tuple(t.shape), t.dtype) for t in tensors), tuple(constants.items()))
+        with _building:
+            built = computation(tuple((tuple(t.shape), t.dtype) for t in tensors), tuple(constants.items()))
         return package()._XLAC._xla_user_computation(f"xla::{build.__name__}", list(tensors), built)
 
     return call

@@ -7,7 +7,6 @@ update:    merge -> gather -> rule -> scatter
 
 import abc
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -93,10 +92,6 @@ class RowBackend(Backend):
     def _update_rows(self, gradient: RowGradient, rates: np.ndarray) -> None:
         """Applies the rule to a local gradient whose rows are distinct."""
 
-    @property
-    def _precision(self) -> torch.dtype:
-        return torch.promote_types(self.stack.dtype, torch.float32)
-
     def _fetch(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that peers ask of this shard, and the float32 values of those that it asks for."""
         asked = self.exchange.all_to_all(wanted)
@@ -110,37 +105,6 @@ class RowBackend(Backend):
             values = values * exchange.gradient_scale
         values = exchange.joined(exchange.all_to_all(values))
         return RowGradient(asked, values, distinct and exchange.shards == 1)
-
-    def _activations(self, pieces: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-        """Each feature's local bags as its output, without the bags that filled up the last parts."""
-        outputs = []
-        for piece, shape in zip(pieces, shapes):
-            if not math.prod(shape):
-                outputs.append(torch.zeros(*shape, self.stack.dim, dtype=piece.dtype, device=self.device))
-                continue
-            output = self.exchange.joined(piece)
-            if len(shape) > 1:
-                output = output.view(-1, *shape[1:], self.stack.dim)
-            outputs.append(output if output.shape[0] == shape[0] else output[: shape[0]])
-        return outputs
-
-    def _bag_gradients(self, gradients: Sequence[Tensor | None], counts: Sequence[int]) -> list[Tensor]:
-        """The inverse of `_activations`: each feature's local float32 `[count, dim]` gradient."""
-        pieces, dim = [], self.stack.dim
-        for gradient, count in zip(gradients, counts):
-            if gradient is None or not count:
-                pieces.append(torch.zeros(count, dim, dtype=self._precision, device=self.device))
-                continue
-            if gradient.dtype != self._precision:
-                gradient = gradient.to(self._precision)
-            if gradient.ndim != 2:
-                gradient = gradient.reshape(-1, dim)
-            if self.exchange.parts > 1:
-                # The padding also makes a new tensor, so that the caller's is not marked with a sharding.
-                missing = count * self.exchange.parts - gradient.shape[0]
-                gradient = self.exchange.local(torch.nn.functional.pad(gradient, (0, 0, 0, missing)))
-            pieces.append(gradient)
-        return pieces
 
     def merge(self, contributions: Sequence[Contribution], whole: Mapping[int, Tensor | None]) -> list[RowGradient]:
         """One gradient for each whole table, and one for all other rows."""

@@ -139,8 +139,9 @@ class XlaBackend(RowBackend):
     def lookup_ids(self, member: int, ids: Tensor) -> tuple[list[Tensor], _SavedIds]:
         """Device ids cannot be counted in advance, so each shard is sent a slot for every id."""
         exchange, count = self.exchange, ids.shape[0]
-        if exchange.parts > 1:
-            ids = exchange.local(torch.nn.functional.pad(ids, (0, -count % exchange.parts), value=-1))
+        length = max(ceil_div(count, exchange.parts), 1)
+        if exchange.parts > 1 or not count:
+            ids = exchange.local(torch.nn.functional.pad(ids, (0, length * exchange.parts - count), value=-1))
         start = self.stack.row_map.starts[member]
         wanted, picks = ops.route_ids(ids, shards=exchange.shards, start=start)
         asked, rows = self._fetch(wanted)
@@ -151,7 +152,8 @@ class XlaBackend(RowBackend):
 
     def gradient(self, saved: _Saved | _SavedIds, gradients: Sequence[Tensor | None]) -> RowGradient:
         if isinstance(saved, _SavedIds):
-            (values,) = self._bag_gradients(gradients, [ceil_div(saved.count, self.exchange.parts)])
+            length = max(ceil_div(saved.count, self.exchange.parts), 1)
+            (values,) = self._bag_gradients(gradients if saved.count else [None], [length])
             values = values.repeat(self.exchange.shards, 1) if self.exchange.shards > 1 else values
             return self._send_back(saved.asked, values, distinct=False)
 

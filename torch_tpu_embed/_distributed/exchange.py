@@ -22,12 +22,16 @@ class Exchange:
     parts = 1
     first_shard = 0
     gradient_scale = 1.0
+    in_device_order = True  # whether shard `s` is on device `s` of the program
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Exchange":
         return self
 
     def check_device(self, device: torch.device) -> None:
         """Refuses a device on which the shards cannot talk."""
+
+    def check_alike(self, tables: object) -> None:
+        """Refuses a description of tables whose `repr` is not the same in every process."""
 
     def agree(self, needs: Sequence[int], error: Exception | None) -> list[int]:
         """The largest of every process's needs. If any process has an error, all raise."""

@@ -1,7 +1,7 @@
 """One shard for each rank of a `torch.distributed` group."""
 
-import itertools
-import threading
+import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -17,7 +17,8 @@ from torch_tpu_embed._inputs.errors import InvalidIdError
 _ERROR_TYPES = (InvalidIdError, ValueError, TypeError, Exception)
 _MESSAGE_BYTES = 1024
 
-_ranks = threading.local()  # replicas may be threads of one process
+# Where replicas are threads of one process, each has a group object of its own.
+_host_groups: "weakref.WeakKeyDictionary[Any, HostGroup]" = weakref.WeakKeyDictionary()
 
 
 class GroupExchange(Exchange):
@@ -49,6 +50,16 @@ class GroupExchange(Exchange):
                 f"{_xla.replica_count()}. Start them with torch_xla.launch, or under SPMD pass mesh instead."
             )
         self._replicas = [int(one) for one in self._host.gather(torch.tensor([_xla.replica_ordinal()]))]
+        self.in_device_order = self._replicas == list(range(self.shards))
+
+    def check_alike(self, tables: object) -> None:
+        description = f"{tables!r} with gradients scaled by {self.gradient_scale:g}"
+        digests = self._host.gather(torch.tensor([zlib.crc32(description.encode())], device="cpu"))
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[self.first_shard]]:
+            raise ValueError(
+                f"Ranks {others} made other tables than rank {self.first_shard}, which has {description[:500]}. Every "
+                "rank must make the same tables in the same order, each with its whole vocabulary_size."
+            )
 
     def agree(self, needs: Sequence[int], error: Exception | None) -> list[int]:
         return self._host.agree(needs, error)
@@ -71,24 +82,29 @@ class GroupExchange(Exchange):
 
 
 class HostGroup:
-    """Collectives on host tensors among a group's ranks. On an XLA group they would cut the step's graph in
-    two, and on NCCL wait for the device, so those get a gloo group beside them."""
+    """Collectives on host tensors among a group's ranks, over a gloo group of their own.
 
-    def __init__(self, group: Any, number: int) -> None:
+    On the user's group they would cut an XLA step's graph in two, or wait for a CUDA device. Even on gloo they
+    would hang: with unused parameters, DDP starts its reductions at a different point on each rank.
+    """
+
+    def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self.backend = group
-        if group.name() != "gloo":
-            store = getattr(group, "prefix_store", None) or group.get_group_store()
-            store = dist.PrefixStore(f"torch_tpu_embed/{number}", store)
-            self.backend = dist.ProcessGroupGloo(store, self.rank, self.size)
+        if hasattr(group, "prefix_store"):  # torch-xla's, whose threads would block each other on one connection
+            store, timeout = group.prefix_store.clone(), group.timeout
+        else:
+            store, timeout = group.get_group_store(), group._get_backend(group._device_types[0]).options._timeout
+        # A store can outlive its group, and keeps the addresses of the earlier one.
+        generation = store.add(f"torch_tpu_embed/generation/{self.rank}", 1)
+        store = dist.PrefixStore(f"torch_tpu_embed/{generation}", store)
+        self.backend: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     @staticmethod
     def of(group: Any) -> "HostGroup":
         """The one host group of `group`. The first call is a collective."""
-        known = _ranks.__dict__.setdefault("groups", {})
-        if group not in known:
-            known[group] = HostGroup(group, next(_ranks.__dict__.setdefault("numbers", itertools.count())))
-        return known[group]
+        if group not in _host_groups:
+            _host_groups[group] = HostGroup(group)
+        return _host_groups[group]
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor of one shape, by rank."""

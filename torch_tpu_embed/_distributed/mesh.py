@@ -20,6 +20,7 @@ class MeshExchange(Exchange):
     def __init__(self, flat_mesh: Any) -> None:
         self._mesh = flat_mesh
         self.shards = self.parts = int(self._mesh.size())
+        self.in_device_order = list(flat_mesh.device_ids) == list(range(self.shards))
 
     def check_device(self, device: torch.device) -> None:
         if device.type not in ("xla", "meta"):
