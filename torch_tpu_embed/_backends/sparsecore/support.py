@@ -40,6 +40,8 @@ def check_placement(stack: Stack, placement: Placement) -> None:
         raise _refusal("Keep the tables on 'xla'", f"cannot hold tables on '{device}'")
     if exchange.parts != exchange.shards:
         raise _refusal("Pass a mesh", f"cannot shard over a process_group of {exchange.shards} ranks")
+    if exchange.shards.bit_count() != 1:
+        raise _refusal("Choose another slice", f"needs a number of chips that is a power of two, not {exchange.shards}")
     if not exchange.in_device_order:
         raise _refusal("Make the mesh from range(devices)", "needs a mesh whose device ids ascend")
     if device.type == "xla" and (devices := _xla.devices_per_program()) != exchange.shards:
