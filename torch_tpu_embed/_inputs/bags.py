@@ -130,7 +130,7 @@ def _as_integers(feature: Feature, ids: np.ndarray) -> np.ndarray:
 def _present(feature: Feature, grouped: _Grouped, ids: np.ndarray) -> tuple[np.ndarray | None, int]:
     """Which entries count (None if all do, by configuration), and how many invalid ids are dropped."""
     present = None if feature.padding_id is None else ids != feature.padding_id
-    unsigned = ids.view(np.uint32 if ids.itemsize == 4 else np.uint64)  # negative ids become large
+    unsigned: np.ndarray = ids.view(np.uint32 if ids.itemsize == 4 else np.uint64)  # negative ids become large
     size = feature.vocabulary_size
     if not feature.drops_invalid_ids and (not len(ids) or unsigned.max() < size):
         return present, 0

@@ -12,12 +12,12 @@ from torch_tpu_embed._plan import RowMap, ceil_div
 
 
 class Entries(NamedTuple):
-    """One device's lookups in one stack, in arrays of their own. All but `gains` are int32."""
+    """One device's lookups in one stack, in arrays of their own."""
 
-    keys: np.ndarray  # [entries] the row that each entry reads, as a key of the RowMap
-    splits: np.ndarray | None  # [bags + 1] as in Bags
+    keys: np.ndarray  # [entries] int32: the row that each entry reads, as a key of the RowMap
+    splits: np.ndarray | None  # [bags + 1] int32, as in Bags
     gains: np.ndarray | None  # [entries] as in Bags
-    distinct: np.ndarray  # [rows] the keys without repeats, ascending
+    distinct: np.ndarray  # [rows] int32: the keys without repeats, ascending
     order: np.ndarray  # [entries] the entries, sorted by key
     starts: np.ndarray  # [rows + 1] where each distinct key begins in `order`
 
@@ -81,16 +81,16 @@ def _join(row_map: RowMap, members: Sequence[int], bags: Sequence[Bags]) -> Entr
         splits = np.concatenate([[0], *ends], dtype=np.int32, casting="unsafe")
     if any(feature.gains is not None for feature in bags):
         gains = np.concatenate([np.ones(len(f.ids), np.float32) if f.gains is None else f.gains for f in bags])
-    return Entries(keys, splits, gains, *_deduplicate(keys))
+    return Entries(keys, splits, gains, *_deduplicate(keys, row_map.shards * row_map.rows))
 
 
-def _deduplicate(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One sort of (key, entry) pairs, each packed into an int64: several times faster than an argsort."""
-    pairs = np.empty((len(keys), 2), "<i4")
-    pairs[:, 0], pairs[:, 1] = np.arange(len(keys), dtype=np.int32), keys
-    pairs.view("<i8").reshape(-1).sort()
-    order, ascending = pairs[:, 0].copy(), pairs[:, 1].copy()
+def _deduplicate(keys: np.ndarray, key_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """NumPy sorts integers of at most 16 bits by radix, so two such digits sort in linear time. That also
+    avoids its AVX-512 quicksort, which is several times slower on some AMD processors."""
+    high = (keys >> 16).astype(np.uint8 if key_count <= 1 << 24 else np.uint16)
+    order = np.lexsort((keys.astype(np.uint16), high))
+    ascending = keys.take(order)
     begins = np.ones(len(keys) + 1, bool)
     np.not_equal(ascending[1:], ascending[:-1], out=begins[1:-1])
     starts = np.flatnonzero(begins)
-    return ascending[starts[:-1]], order, starts.astype(np.int32)
+    return ascending.take(starts[:-1]), order, starts

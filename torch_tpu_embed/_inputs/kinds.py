@@ -66,7 +66,7 @@ def read_weights(value: Any, ids: Input, subject: str) -> np.ndarray:
             f"{subject}: the weight is of type {_NAMES[type(weights)]} "
             f"which does not match type input which is {_NAMES[type(ids)]}."
         )
-    if not all(np.array_equal(ours, theirs) for ours, theirs in zip(ids[1:], weights[1:])):
+    if not all(np.array_equal(np.asarray(ours), np.asarray(theirs)) for ours, theirs in zip(ids[1:], weights[1:])):
         same = "row_splits" if isinstance(ids, Jagged) else "shape and coordinates"
         raise ValueError(
             f"{subject}: the {len(weights.values)} weights do not line up with the {len(ids.values)} ids. "

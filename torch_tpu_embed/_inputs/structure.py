@@ -71,7 +71,7 @@ class Structure:
         if not isinstance(value, accepted):
             error = TypeError if isinstance(value, Mapping | list | tuple) else ValueError
             raise error(self._mismatch(what, f"a {self.container.__name__}", f"a {type(value).__name__}"))
-        if keyed and value.keys() != self.children.keys():
+        if keyed and set(value) != set(self.children):
             missing = [key for key in self.order if key not in value]
             extra = [key for key in value if key not in self.children]
             found = f"a dict that lacks {_checks.show(missing)} and adds {_checks.show(extra)}"

@@ -75,7 +75,7 @@ def convert(
 
 
 def _skipped(modules: dict[str, nn.Module], skip: Iterable[str]) -> set[int]:
-    skipped = set()
+    skipped: set[int] = set()
     for name in [skip] if isinstance(skip, str) else skip:
         if not isinstance(name, str) or name not in modules:
             known = [key for key, module in modules.items() if isinstance(module, _STOCK)]

@@ -224,7 +224,7 @@ class _Tables(nn.Module):
         for key, table in tables.items():
             if key in given and not problems:
                 own_prefix = key.removesuffix(WEIGHT)
-                arguments = ({key: given[key]}, own_prefix, local_metadata, strict, [], [], error_msgs)
-                TableModule._load_from_state_dict(table, *arguments)
+                own = {key: given[key]}
+                TableModule._load_from_state_dict(table, own, own_prefix, local_metadata, strict, [], [], error_msgs)
             elif key not in given:
                 missing_keys.append(key)
