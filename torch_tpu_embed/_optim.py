@@ -52,7 +52,8 @@ class EmbeddingOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {name: self.__dict__[name] for name in ("defaults", "_tables", "_dense", "_no_state")}
         # xm.optimizer_step looks here for the gradients to reduce, and the tables exchange their own.
-        return {**own, "param_groups": self._dense.param_groups if self._dense else []}
+        groups = self._dense.param_groups if self._dense else []
+        return {**own, "param_groups": [{"params": [p for p in group["params"] if p.numel()]} for group in groups]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # This sets up torch's hooks, without the copying of groups in its __init__.
