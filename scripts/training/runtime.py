@@ -26,6 +26,16 @@ class Runtime:
             xs.mark_sharding(tensor, self.mesh, ("data", *[None] * (tensor.ndim - 1)))
         return tensor
 
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """Ends the step, and brings its result to the host."""
+        if self.mesh is not None:
+            import torch_xla.distributed.spmd as xs
+
+            # Gathered within the step: `.cpu()` of a sharded tensor compiles on every call.
+            xs.mark_sharding(tensor, self.mesh, (None,) * tensor.ndim)
+        self.end_step()
+        return tensor.cpu().numpy()
+
     def end_step(self) -> None:
         """Runs what XLA has traced since the last call."""
         if self.device.type == "xla":

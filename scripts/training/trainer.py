@@ -68,8 +68,7 @@ class Trainer:
         for rows, ids in map_ahead(lambda rows: (rows, self._prepare(rows)), batches):
             with torch.no_grad():
                 output = self.model(ids, self._upload(rows))
-            self.runtime.end_step()
-            predictions = output.cpu().numpy()[: count(rows)]
+            predictions = self.runtime.download(output)[: count(rows)]
             if not np.isfinite(predictions).all():
                 raise UserError(f"A prediction is not finite. {DIVERGED}")
             yield rows, predictions
