@@ -90,7 +90,10 @@ class ChunkReader:
     def verify(self, name: str) -> None:
         """Checks a file against the manifest, and notes where its chunks lie."""
         where, expected = self._folder.describe(self._path(name)), self._saved.files[name]
-        data = self._folder.read(self._path(name), expected.bytes)
+        try:
+            data = self._folder.read(self._path(name), expected.bytes)
+        except FileNotFoundError as error:
+            raise OSError(f"{where} was removed during the load, as by another save. Load again.") from error
         if hashlib.sha256(data).hexdigest() != expected.sha256:
             raise damaged(f"{where} does not match its checksum")
         body = 8 + int.from_bytes(data[:8], "little")
@@ -101,7 +104,7 @@ class ChunkReader:
                 self._offsets[number, chunk] = body + _offset(
                     entry, self._saved.arrays[number], chunk, len(data) - body
                 )
-        except (ValueError, TypeError, LookupError, RecursionError) as error:
+        except manifest.MALFORMED as error:
             raise damaged(f"{where} does not hold the chunks that the manifest lists") from error
         self._progress(len(data))
 

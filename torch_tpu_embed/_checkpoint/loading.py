@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from torch_tpu_embed import _checks, _xla
 from torch_tpu_embed._checkpoint import dense, manifest, values
@@ -31,7 +32,7 @@ def load(model: nn.Module, path: Path) -> Any:
     """
     team = Team(model)
     with team.together():
-        folder, state = open_folder(path), ModelState(model)
+        state, folder = ModelState(model), open_folder(path)
         saved = manifest.read(folder)
         if problem := size_problem(folder, saved):
             raise damaged(problem)
@@ -78,7 +79,7 @@ def _refuse_gradients(state: ModelState) -> None:
 def _rehearse(state: ModelState, others: dict[str, Any]) -> None:
     """Lets the model refuse its extra state while nothing else has changed."""
     if others:
-        before = {key: _snapshot(value) for key, value in state.others.items()}
+        before = tree_map(_snapshot, state.others)
         try:
             state.load_others(copy.deepcopy(others))
         finally:
@@ -115,7 +116,7 @@ class _Loader:
     def decode(self, node: Node) -> Any:
         try:
             return values.decode(node, self._tensor)
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        except manifest.MALFORMED as error:
             raise damaged(f"{self._folder.describe(manifest.NAME)} holds an invalid value ({error})") from error
 
     def decode_group(self, node: Node) -> dict[str, Any]:

@@ -36,7 +36,8 @@ NATIVE_DTYPES = {
 _BYTE_DTYPES = ["uint16", "uint32", "uint64", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"]
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in [*NATIVE_DTYPES, *_BYTE_DTYPES]}
 
-_FIRST_LINE = re.compile(rb'\{"format": "torch-tpu-embed", "version": ([0-9]{1,9}),\n')
+# What Python and torch raise on meeting JSON of an unexpected form.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError)
 
 Node = Any  # a value in its JSON form
 
@@ -126,8 +127,7 @@ def render(manifest: Manifest) -> bytes:
         "tables": [vars(table) for table in manifest.tables],
     }
     lines = [f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in contents.items()]
-    body = (",\n".join(lines) + "}\n").encode()
-    data = f'{{"format": "{FORMAT}", "version": {VERSION},\n'.encode() + _checksum_line(body) + body
+    data = _signed((",\n".join(lines) + "}\n").encode())
     if len(data) > MAX_BYTES:
         raise ValueError(
             f"The manifest would take {len(data)} bytes, and the limit is {MAX_BYTES}. Put the large lists and "
@@ -136,8 +136,9 @@ def render(manifest: Manifest) -> bytes:
     return data
 
 
-def _checksum_line(body: bytes) -> bytes:
-    return f' "sha256": "{hashlib.sha256(body).hexdigest()}",\n'.encode()
+def _signed(body: bytes) -> bytes:
+    head = f'{{"format": "{FORMAT}", "version": {VERSION},\n "sha256": "{hashlib.sha256(body).hexdigest()}",\n'
+    return head.encode() + body
 
 
 def damaged(problem: str) -> ValueError:
@@ -148,26 +149,28 @@ def damaged(problem: str) -> ValueError:
 def read(folder: Folder) -> Manifest:
     """The folder's manifest, checked against its checksum and for consistency."""
     where = folder.describe(NAME)
-    size = folder.listing().get(NAME)
-    if size is None:
-        raise FileNotFoundError(f"There is no checkpoint in {folder.describe()}: {where} does not exist.")
-    if size > MAX_BYTES:
-        raise damaged(f"{where} has {size} bytes, and the limit is {MAX_BYTES}")
-    data = folder.read(NAME, MAX_BYTES)
-    if not (first_line := _FIRST_LINE.match(data)):
-        raise damaged(f"{where} does not begin with the format and its version")
-    if (version := int(first_line[1])) > VERSION:
+    try:
+        data = folder.read(NAME, MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no checkpoint in {folder.describe()}: {where} does not exist.") from None
+    if len(data) > MAX_BYTES:
+        raise damaged(f"{where} is longer than {MAX_BYTES} bytes")
+    try:
+        contents = json.loads(data)
+        version = contents["version"]
+    except MALFORMED as error:
+        raise damaged(f"{where} is not a JSON object with a version") from error
+    if is_count(version) and version > VERSION:
         raise ValueError(
             f"{where} has format version {version}, but this release reads versions up to {VERSION}. "
             "Upgrade torch-tpu-embed."
         )
-    checksum, newline, body = data[first_line.end() :].partition(b"\n")
-    if version < 1 or checksum + newline != _checksum_line(body):
+    if data != _signed(data.split(b"\n", 2)[-1]):
         raise damaged(f"{where} does not match its checksum")
     try:
-        manifest = _parse(json.loads(data))
+        manifest = _parse(contents)
         check(manifest)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except MALFORMED as error:
         raise damaged(f"{where} is not a valid manifest ({type(error).__name__}: {error})") from error
     return manifest
 

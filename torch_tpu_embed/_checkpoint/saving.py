@@ -34,15 +34,15 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
     """
     team = Team(model)
     with team.together():
-        folder = open_folder(path)
-        contents = _Contents(ModelState(model), extra)
+        contents, folder = _Contents(ModelState(model), extra), open_folder(path)
     team.require_same(contents.table_layout, "tables")
     data_folder = manifest.data_folder(team.gather(manifest.new_token())[0])
     try:
         with team.together():
             if team.rank == 0:
                 _sweep(folder)  # the leftovers of a killed save may hold the space that this one needs
-                folder.create(data_folder)
+        with team.together():
+            folder.create(data_folder)
         written = team.gather(_write(contents, folder, data_folder, team))
         with team.together():
             if team.rank == 0:

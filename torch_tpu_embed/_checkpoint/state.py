@@ -15,6 +15,8 @@ from torch_tpu_embed._nn.weight import Weight
 class ModelState:
     """The entries of `model.state_dict()`, under the keys that they have with no DDP or `torch.compile`.
 
+    Making one may take a collective, in which the ranks share their deferred errors.
+
     Attributes:
         tables: The tables with a rule.
         tensors: The dense parameters and buffers themselves, which can be filled in place.

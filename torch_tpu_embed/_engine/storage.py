@@ -52,26 +52,19 @@ class Storage(NamedTuple):
 
     def write_own(self, start: int, values: Mapping[str, Tensor]) -> None:
         """The inverse of `read_own`. Fields that are not named keep their values."""
-        parts, own = self.backend.exchange.parts, {}
-        for name, rows in values.items():
-            if not len(rows):
-                return
-            if missing := -len(rows) % parts:
-                rows = torch.cat([rows, rows[:1].expand(missing, -1)])
-            own[name] = rows.reshape(-1, parts, rows.shape[1]).transpose(0, 1)
-        with device_work(self.backend.device):
-            self.backend.write(self._first_row(start), own)
+        if any(len(rows) for rows in values.values()):
+            own = {name: _by_shard(rows, self.backend.exchange.parts) for name, rows in values.items()}
+            self._write(start, own)
 
     def write(self, start: int, values: Mapping[str, Tensor]) -> None:
         """Takes all rows of the block that begins at `start`, and keeps those of `own_ids`."""
-        exchange, own = self.backend.exchange, {}
-        for name, rows in values.items():
-            if missing := -len(rows) % exchange.shards:
-                rows = torch.cat([rows, rows[:1].expand(missing, -1)])
-            by_shard = rows.reshape(-1, exchange.shards, rows.shape[1]).transpose(0, 1)
-            own[name] = by_shard[exchange.first_shard : exchange.first_shard + exchange.parts]
+        exchange = self.backend.exchange
+        own = slice(exchange.first_shard, exchange.first_shard + exchange.parts)
+        self._write(start, {name: _by_shard(rows, exchange.shards)[own] for name, rows in values.items()})
+
+    def _write(self, start: int, parts: Mapping[str, Tensor]) -> None:
         with device_work(self.backend.device):
-            self.backend.write(self._first_row(start), own)
+            self.backend.write(self._first_row(start), parts)
 
     def read_all(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Whole fields: the storage itself where it has that form, else a copy on the host. With a process
@@ -98,8 +91,7 @@ class Storage(NamedTuple):
         parts = self._read(start, start + 1, [WEIGHT])[WEIGHT].clone()
         if row_id in (own := self.own_ids(start, row_id + 1)):
             parts[own.index(row_id)] = 0
-        with device_work(self.backend.device):
-            self.backend.write(self._first_row(start), {WEIGHT: parts})
+        self._write(start, {WEIGHT: parts})
 
     def initialize(self, name: str, initializer: Initializer | None) -> None:
         weights = initial_values(name, initializer, self.size, self.backend.stack.dim)
@@ -114,6 +106,13 @@ class Storage(NamedTuple):
 def _by_id(shards: Tensor) -> Tensor:
     """`[shards, rows, width]`, interleaved."""
     return shards.transpose(0, 1).reshape(-1, shards.shape[2])
+
+
+def _by_shard(rows: Tensor, shards: int) -> Tensor:
+    """The inverse of `_by_id`. Shards that come up short repeat the first row."""
+    if missing := -len(rows) % shards:
+        rows = torch.cat([rows, rows[:1].expand(missing, -1)])
+    return rows.reshape(-1, shards, rows.shape[1]).transpose(0, 1)
 
 
 def copy_rows(source: Backend, target: Backend) -> None:

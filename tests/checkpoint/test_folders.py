@@ -1,0 +1,254 @@
+"""A save replaces a checkpoint whole or not at all, and touches nothing else."""
+
+import errno
+import itertools
+import os
+import random
+import re
+import resource
+import signal
+import time
+from pathlib import Path
+
+import fsspec
+import pytest
+from torch import nn
+
+import torch_tpu_embed as te
+from tests.checkpoint.support import MANIFEST, Model, assert_same, contents, snapshot, use_small_pieces
+from tests.support.devices import run_child
+from torch_tpu_embed._checkpoint.folder import DiskFolder, Folder, open_folder
+
+
+def numbered(number, rows=100):
+    """A model whose every tensor tells which save it belongs to."""
+    rule = te.Adagrad(number + 1, initial_accumulator_value=number + 1)
+    model = nn.Sequential(te.Embedding(rows, 8, optimizer=rule), nn.Linear(8, 1))
+    for tensor in (model[0].weight, *model[1].parameters()):
+        nn.init.constant_(tensor, number)
+    return model
+
+
+def loaded_number(path, rows=100):
+    number = te.load(model := numbered(0.5, rows), path)
+    assert_same(snapshot(model), snapshot(numbered(number, rows)))
+    return number
+
+
+def top_level(url):
+    store, root = fsspec.core.url_to_fs(str(url))
+    return sorted(re.sub("-[0-9a-f]{16}$", "", Path(name).name) for name in store.ls(root, detail=False))
+
+
+def test_no_checkpoint_is_a_missing_file(url):
+    with pytest.raises(FileNotFoundError, match="There is no checkpoint in .*run"):
+        te.load(Model(), url)
+    store, root = fsspec.core.url_to_fs(url)
+    store.makedirs(root)
+    with pytest.raises(FileNotFoundError, match=MANIFEST):
+        te.load(Model(), url)
+
+
+def test_the_users_files_survive(url):
+    store, root = fsspec.core.url_to_fs(url)
+    own = {"manifest.json", "0-0.safetensors", "te-data-old/0-0.safetensors", f"te-data-{0:016}/notes.txt"}
+    for name in own:
+        store.makedirs(str(Path(root, name).parent), exist_ok=True)
+        store.pipe_file(f"{root}/{name}", name.encode())
+    te.save(numbered(7), f"{url}/best", 7)
+    for number in (1, 2):
+        te.save(numbered(number), url, number)
+    assert {name: contents(url)[name] for name in own} == {name: name.encode() for name in own}
+    assert (loaded_number(url), loaded_number(f"{url}/best")) == (2, 7)
+
+
+@pytest.mark.parametrize("name", ["a[1]", "a*", "a?", "a b/é#%20", "a1/"])
+def test_paths_are_not_patterns(name, url):
+    te.save(numbered(7), f"{url}/a1", 7)
+    for number in (1, 2):
+        te.save(numbered(number), f"{url}/{name}", number)
+    assert loaded_number(f"{url}/{name}") == 2
+    assert loaded_number(f"{url}/a1") == (2 if name == "a1/" else 7)
+    assert top_level(f"{url}/{name}") == ["te-data", MANIFEST]
+
+
+def test_local_paths_of_every_form(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    te.save(numbered(1), Path("x::y"), 1)
+    assert [loaded_number(path) for path in ("x::y", tmp_path / "x::y")] == [1, 1]
+    (tmp_path / "x::y").rename("moved")
+    (tmp_path / "link").symlink_to("moved")
+    assert loaded_number(f"file://{tmp_path}/moved") == 1
+    te.save(numbered(2), "link", 2)
+    assert [loaded_number(path) for path in ("link", "moved")] == [2, 2]
+    assert top_level("moved") == ["te-data", MANIFEST]
+
+
+def test_what_is_not_a_folder_is_refused(tmp_path):
+    (tmp_path / "model.pt").write_text("mine")
+    for call in (te.save, te.load):
+        with pytest.raises(NotADirectoryError, match=r"model\.pt is a file"):
+            call(Model(), tmp_path / "model.pt")
+        with pytest.raises(TypeError, match="path must be"):
+            call(Model(), None)
+        with pytest.raises(ValueError, match="path is empty"):
+            call(Model(), "")
+    assert contents(tmp_path) == {"model.pt": b"mine"}
+
+
+def test_table_names_never_become_paths(tmp_path):
+    te.save(Model(), tmp_path / "run")
+    pattern = rf"run/({MANIFEST}|te-data-\w+/[\d-]+\.safetensors)"
+    assert all(re.fullmatch(pattern, name) for name in contents(tmp_path))
+
+
+def test_a_save_replaces_a_damaged_checkpoint(tmp_path):
+    te.save(numbered(1), tmp_path, 1)
+    (tmp_path / MANIFEST).write_text("{")
+    te.save(numbered(2), tmp_path, 2)
+    assert (loaded_number(tmp_path), top_level(tmp_path)) == (2, ["te-data", MANIFEST])
+
+
+def failing(patch, calls, count, error):
+    """Makes call number `count`, among all those of the `(owner, name)` pairs, raise instead."""
+    counter = itertools.count()
+    for owner, name in calls:
+        original = getattr(owner, name)
+
+        def call(*arguments, original=original, **keywords):
+            if next(counter) == count:
+                raise error
+            return original(*arguments, **keywords)
+
+        patch.setattr(owner, name, call)
+
+
+class Death(BaseException):
+    """Stops a save without giving it a chance to tidy up."""
+
+
+CHANGES = [
+    (Folder, "write"),
+    (DiskFolder, "write"),
+    (os, "replace"),
+    (Folder, "remove"),
+    (Folder, "remove_empty_folder"),
+]
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+def test_a_save_can_die_before_any_of_its_changes(is_first, url):
+    seen = []
+    for count in itertools.count():
+        path = f"{url}/{count}"
+        if not is_first:
+            te.save(numbered(1), path, 1)
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                failing(patch, CHANGES, count, Death)
+                te.save(numbered(2), path, 2)
+            break
+        except Death:
+            pass
+        try:
+            seen.append(loaded_number(path))
+        except FileNotFoundError:
+            seen.append(0)
+        te.save(numbered(3), path, 3)
+        assert (loaded_number(path), top_level(path)) == (3, ["te-data", MANIFEST])
+    assert len(seen) > 3 and seen == sorted(seen)
+    assert set(seen) == ({0} if is_first else {1, 2})
+
+
+def test_leftovers_go_before_new_files_need_their_space(url):
+    for _ in range(3):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Death):
+            failing(patch, CHANGES[:2], 2, Death)
+            te.save(numbered(1), url, 1)
+    assert top_level(url) == ["te-data"]
+
+
+def test_a_disk_can_fill_at_any_file(tmp_path):
+    te.save(numbered(1), tmp_path, 1)
+    before = contents(tmp_path)
+    for count in range(len(before)):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left") as raised:
+            failing(patch, [(os, "fsync")], count, OSError(errno.ENOSPC, "No space left on device"))
+            te.save(numbered(2), tmp_path, 2)
+        assert raised.value.errno == errno.ENOSPC and Path(raised.value.filename).is_relative_to(tmp_path)
+        assert contents(tmp_path) == before
+    assert raised.value.filename.endswith(MANIFEST)
+
+
+def test_a_write_that_the_system_cuts_short(tmp_path):
+    te.save(numbered(1), tmp_path, 1)
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"File too large: .*\.safetensors"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+            te.save(numbered(2), tmp_path, 2)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
+
+
+def test_a_commit_that_only_seems_to_fail_keeps_its_data(url, monkeypatch):
+    te.save(numbered(1), url, 1)
+    owner = type(open_folder(url))
+    publish = owner.publish
+
+    def lose_the_reply(*arguments, **keywords):
+        publish(*arguments, **keywords)
+        raise TimeoutError
+
+    monkeypatch.setattr(owner, "publish", lose_the_reply)
+    with pytest.raises(TimeoutError):
+        te.save(numbered(2), url, 2)
+    assert loaded_number(url) == 2
+
+
+def test_old_files_that_cannot_be_removed_only_warn(url, monkeypatch):
+    te.save(numbered(1), url, 1)
+    failing(monkeypatch, [(Folder, "remove")], 0, PermissionError("in use"))
+    with pytest.warns(UserWarning, match="older files remain"):
+        te.save(numbered(2), url, 2)
+    assert loaded_number(url) == 2
+
+
+def kill_saves(folder, kills):
+    """Each victim saves number after number, and writes a byte to a pipe before each."""
+    use_small_pieces()
+    rows, moments = 400, random.Random(0)
+    te.save(numbered(0, rows), folder, 0)
+    start = time.perf_counter()
+    te.save(numbered(0, rows), folder, number := 0)
+    seconds, interrupted = time.perf_counter() - start, 0
+    for _ in range(kills):
+        reading, writing = os.pipe()
+        if not (victim := os.fork()):
+            try:
+                for following in itertools.count(number + 1):
+                    model = numbered(following, rows)
+                    os.write(writing, b".")
+                    te.save(model, folder, following)
+            finally:
+                os._exit(1)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            pipe.read(1)
+            time.sleep(moments.uniform(0, 3 * seconds))
+            os.kill(victim, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(victim, 0)[1]) == -signal.SIGKILL
+            finished = number + len(pipe.read())
+        interrupted += top_level(folder).count("te-data") > 1
+        number = loaded_number(folder, rows)
+        assert number in (finished, finished + 1)
+    te.save(numbered(0, rows), folder, 0)
+    assert top_level(folder) == ["te-data", MANIFEST]
+    print(f"{interrupted} of {kills} kills left a save unfinished")
+    assert kills < 50 or interrupted > kills / 2
+
+
+@pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.exhaustive)])
+def test_kill_9_leaves_the_old_or_the_new_checkpoint(kills, tmp_path):
+    print(run_child(kill_saves, str(tmp_path), kills, OMP_NUM_THREADS="1"))

@@ -1,0 +1,135 @@
+"""Ranks save and load together, and fail together."""
+
+import contextlib
+import errno
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_tpu_embed as te
+from tests.checkpoint.support import Model, assert_refused, assert_same, contents, snapshot, use_small_pieces
+from tests.distributed import worlds
+from torch_tpu_embed._checkpoint.team import Team
+
+
+@contextlib.contextmanager
+def shared_folder():
+    use_small_pieces()
+    team = Team(nn.Identity())
+    with tempfile.TemporaryDirectory() as own:
+        yield Path(team.gather(own)[0])
+        team.gather(None)
+
+
+def sharded_tables_round_trip(world):
+    with shared_folder() as folder:
+        te.save(Model(**world.placement), folder, {"rank": world.rank})
+        model = Model(1, **world.placement)
+        assert te.load(model, folder) == {"rank": 0}
+        assert_same(snapshot(model), snapshot(Model(**world.alone)))
+
+
+def the_dense_state_is_that_of_rank_0(world):
+    with shared_folder() as folder:
+        for placement in (world.placement, {}):
+            model = Model(**placement)
+            nn.init.constant_(model.head.bias, world.rank + 1)
+            te.save(model, folder, [torch.ones(400)] * (1 - world.rank))
+            assert_same(te.load(model, folder), [torch.ones(400)])
+            assert model.head.bias.eq(1).all()
+
+
+def ddp_and_bare_models_load_each_other(world):
+    with shared_folder() as folder:
+        te.save(DistributedDataParallel(Model(1, rules=False)), folder)
+        te.load(bare := Model(2, rules=False), folder)
+        assert_same(snapshot(bare), snapshot(Model(1, rules=False)))
+        te.save(Model(3, **world.placement), folder)
+        te.load(wrapped := DistributedDataParallel(Model(4, **world.placement)), folder)
+        assert_same(snapshot(wrapped.module), snapshot(Model(3)))
+
+
+def a_group_of_one_saves_alone(world):
+    with tempfile.TemporaryDirectory() as folder:
+        if world.rank == 1:
+            te.save(Model(5, **world.alone), folder, "mine")
+            assert te.load(Model(**world.alone), folder) == "mine"
+
+
+def groups_of_different_sizes_are_refused(world):
+    with shared_folder() as folder, pytest.raises(ValueError, match=r"groups of different sizes, \[1, 2\]"):
+        te.save(nn.Sequential(Model(**world.placement), Model(**world.alone)), folder)
+
+
+def a_full_disk_on_one_rank_stops_all(world):
+    with shared_folder() as folder:
+        te.save(Model(**world.placement), folder)
+        before = contents(folder)
+        for placement, failing in [(world.placement, 0), (world.placement, 1), ({}, 0)]:
+            full = mock.patch("os.fsync", side_effect=[None, OSError(errno.ENOSPC, "No space left")])
+            model = Model(1, **placement)
+            with (
+                full if world.rank == failing else contextlib.nullcontext(),
+                pytest.raises((OSError, RuntimeError), match=f"No space left.*0000{failing}-000001"),
+            ):
+                te.save(model, folder)
+            dist.barrier()  # rank 0 tidies up
+            assert contents(folder) == before
+
+
+def bad_arguments_on_one_rank_stop_all(world):
+    with shared_folder() as folder:
+        model = Model(**world.placement)
+        with pytest.raises(TypeError, match="a checkpoint cannot hold"):
+            te.save(model, folder, object() if world.rank else None)
+        with pytest.raises(ValueError, match="different tables"):
+            te.save(te.Embedding(5 + world.rank, 2, optimizer=te.SGD()), folder)
+        with pytest.raises((OSError, RuntimeError), match="must pass the same folder"):
+            te.save(model, folder / str(world.rank))
+        assert world.rank or not contents(folder / "0")
+
+
+def ranks_must_load_the_same_checkpoint(world):
+    with shared_folder() as folder:
+        model = Model(**world.placement)
+        te.save(model, folder / "0")
+        assert_refused(model, folder / str(world.rank), (FileNotFoundError, RuntimeError), "There is no checkpoint")
+        te.save(model, folder / "1")
+        assert_refused(model, folder / str(world.rank), ValueError, "different checkpoints")
+
+
+def damage_that_one_rank_finds_stops_all(world):
+    with shared_folder() as folder:
+        te.save(Model(**world.placement), folder)
+        (file,) = folder.rglob("00001-000000.safetensors")
+        if world.rank == 0:
+            file.write_bytes(file.read_bytes()[::-1])
+        assert_refused(Model(1, **world.placement), folder, ValueError, f"{file.name} does not match its checksum")
+
+
+SCENARIOS = [
+    sharded_tables_round_trip,
+    the_dense_state_is_that_of_rank_0,
+    ddp_and_bare_models_load_each_other,
+    a_group_of_one_saves_alone,
+    groups_of_different_sizes_are_refused,
+    a_full_disk_on_one_rank_stops_all,
+    bad_arguments_on_one_rank_stop_all,
+    ranks_must_load_the_same_checkpoint,
+    damage_that_one_rank_finds_stops_all,
+]
+
+
+def test_on_gloo():
+    worlds.check(worlds.gloo, 2, SCENARIOS)
+
+
+@pytest.mark.xla
+def test_on_xla_replicas():
+    worlds.check(worlds.replicas, 4, [sharded_tables_round_trip])
