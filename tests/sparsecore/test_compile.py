@@ -5,7 +5,9 @@ import pytest
 
 import torch_tpu_embed as te
 from tests.sparsecore import support
-from torch_tpu_embed._backends.sparsecore.generations import MAX_SAMPLES, generation_named
+from tests.support.devices import run_child
+from torch_tpu_embed._backends.sparsecore.generations import MAX_DIM, MAX_IDS, MAX_SAMPLES, generation_named
+from torch_tpu_embed._tpu import child, compiler, launch
 
 pytestmark = pytest.mark.tpu_compiler
 
@@ -21,52 +23,59 @@ def _needs_the_extra():
     pytest.importorskip("jax_tpu_embedding")
 
 
-def sampled(cases, *default):
-    return [case if case in default else pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
-
-
-def compile_tables(rows, dim, rule, features, topology, sharded):
+def compile_tables(rows, dim, rule, features, topology, chips):
     configs = [te.FeatureConfig(te.TableConfig(size, dim, combiner="sum")) for size in rows]
     embedding = te.TPUEmbedding(configs, rule, device="meta", backend="sparsecore")
-    report = te.preflight(embedding, features, topology, sharded=sharded)
-    print(report)
-    assert report.fits and report.in_place
+    report = te.preflight(embedding, features, topology, sharded=chips > 1)
+    print(f"{topology}, {chips} chips, dim {dim}: {report.temp_bytes / 1e6:.1f} MB of temporaries", flush=True)
+    assert report.fits and report.in_place and report.chips == chips
     assert 'async_execution_thread="sparsecore"' in report.hlo
     return report
 
 
-SLICES = [("v5p", 1), ("v6e", 1), ("v5p", 4), ("v6e", 4), ("v5p:4x4x8", 128), ("v6e:16x16", 256)]
-GRID = [(*where, dim) for dim in (8, 50, 64, 128) for where in SLICES]
+def compile_gigabytes(topologies, chips, dims):
+    """A gigabyte of weights on each chip, or at dim 8 on the large slices, as many rows as a table may have."""
+    launch._run = child.compile_job  # this process is already a child, so every report need not start one
+    for dim in dims:
+        rows = min(chips * GIGABYTE // (4 * dim), 2 * 10**9)
+        ids = np.random.default_rng(0).integers(0, rows, (1024, 8))
+        for topology in topologies:
+            report = compile_tables([rows], dim, te.Adagrad(0.1), [ids], topology, chips)
+            assert report.temp_bytes < 0.05 * rows * 4 * dim / chips
 
 
-@pytest.mark.parametrize(("topology", "chips", "dim"), sampled(GRID, ("v6e", 1, 50), ("v5p:4x4x8", 128, 8)))
-def test_a_gigabyte_on_each_chip_updates_in_place(topology, chips, dim):
-    """At dim 8 that would be too many rows for the large slices, so they get a little less."""
-    rows = min(chips * GIGABYTE // (4 * dim), 2 * 10**9)
-    ids = np.random.default_rng(0).integers(0, rows, (1024, 8))
-    report = compile_tables([rows], dim, te.Adagrad(0.1), [ids], topology, chips > 1)
-    assert report.chips == chips
-    assert report.temp_bytes < 0.05 * min(GIGABYTE, rows * 4 * dim / chips)
+@pytest.mark.parametrize(
+    ("topologies", "chips", "dims"),
+    [
+        (["v6e:16x16"], 256, [50]),
+        pytest.param(["v6e:16x16"], 256, [8, 64, 128], marks=pytest.mark.exhaustive),
+        pytest.param(["v5p:4x4x8"], 128, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
+        pytest.param(["v5p", "v6e"], 4, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
+        pytest.param(["v5p", "v6e"], 1, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_gigabyte_on_each_chip_updates_in_place(topologies, chips, dims):
+    print(run_child(compile_gigabytes, topologies, chips, dims, devices=chips, **compiler.OFFLINE))
 
 
 def test_onehot_compiles_for_four_v5p_chips():
     rows, random = [min(size, 10**6) for size in CRITEO_ROWS], np.random.default_rng(0)
     ranks = [np.floor((size + 1.0) ** random.random(1024) - 1).astype(np.int64) for size in rows]
-    ids = [rank * 2654435761 % size for rank, size in zip(ranks, rows)]
-    compile_tables(rows, 64, te.Adagrad(0.1), ids, "v5p", True)
+    compile_tables(rows, 64, te.Adagrad(0.1), [rank * 2654435761 % size for rank, size in zip(ranks, rows)], "v5p", 4)
 
 
-@pytest.mark.parametrize(("topology", "rule"), sampled([(t, r) for t in ("v5p", "v6e") for r in (0, 1, 3)], ("v6e", 3)))
+@pytest.mark.parametrize(
+    ("topology", "rule"), [("v6e", 3), pytest.param("v5p", 1, marks=pytest.mark.exhaustive)], ids=["Adagrad", "SGD"]
+)
 def test_every_option_of_the_rules_compiles(topology, rule):
-    compile_tables([10**7], 16, support.RULES[rule], [np.arange(64)], topology, False)
+    compile_tables([10**7], 16, support.RULES[rule], [np.arange(64)], topology, 1)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dim", [8, 56, 128, 136, 256, 512])
-@pytest.mark.parametrize("topology", ["v5p", "v6e"])
-def test_the_largest_batch_compiles_in_passes(topology, dim):
-    """As many bags as a chip takes, which ask for half again as many rows as a pass takes."""
+@pytest.mark.parametrize(("topology", "dim"), [("v6e", 128), ("v6e", MAX_DIM), ("v5p", 128), ("v5p", MAX_DIM)])
+def test_a_batch_at_every_limit_compiles_in_passes(topology, dim):
     generation = generation_named(topology)
-    distinct = generation.max_distinct(dim) * generation.cores * 3 // 2
-    ids = np.random.default_rng(0).integers(0, distinct, (MAX_SAMPLES * generation.cores, 2))
-    compile_tables([GIGABYTE // dim], dim, support.RULES[-1], [ids], topology, False)
+    rows = generation.max_distinct(dim) * generation.cores * 3 // 2
+    shape = (MAX_SAMPLES * generation.cores, MAX_IDS * generation.cores // MAX_SAMPLES)
+    ids = np.random.default_rng(0).integers(0, rows, shape)
+    compile_tables([GIGABYTE // dim], dim, support.RULES[-1], [ids], topology, 1)

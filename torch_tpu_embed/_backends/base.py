@@ -120,7 +120,9 @@ class Backend(abc.ABC):
             output = self.exchange.joined(piece)
             if len(shape) > 1:
                 output = output.view(-1, *shape[1:], self.stack.dim)
-            outputs.append(output if output.shape[0] == shape[0] else output[: shape[0]])
+            if output.shape[0] != shape[0]:
+                output = output[: shape[0]]
+            outputs.append(output.detach() if output._is_view() else output)  # so that it can change in place
         return outputs
 
     def _bag_gradients(self, gradients: Sequence[Tensor | None], counts: Sequence[int]) -> list[Tensor]:

@@ -77,9 +77,9 @@ def _lower_update(context: Any, *operands: Any, limits: Limits, rule: Rule) -> l
 def _define_rule(context: Any, rule: Rule) -> str:
     """Adds the function that the op calls on each row to the module, and returns its name."""
     fields, row = len(context.avals_out), jax.core.ShapedArray((1, context.avals_out[0].shape[1]), np.float32)
-    row_type = mlir.aval_to_ir_type(row)
+    row_type = ir.RankedTensorType.get(list(row.shape), ir.F32Type.get())
     signature = ([row_type] * (fields + 2), [ir.TupleType.get_tuple([row_type] * fields)])
-    function = func.FuncOp("rule", signature, visibility="private", ip=context.module_context.ip)
+    function = func.FuncOp("rule", signature, visibility="private", ip=context.module_context.ip)  # type: ignore[call-arg]
     with ir.InsertionPoint(body := function.add_entry_block()):
         inner = context.replace(primitive=None, avals_in=[row] * (fields + 2), avals_out=[row] * fields)
         results = mlir.lower_fun(functools.partial(step, rule))(inner, *body.arguments)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_tpu_embed import _xla
+from torch_tpu_embed._backends.sparsecore.generations import MAX_DIM
 from torch_tpu_embed._config import TableConfig
 from torch_tpu_embed._distributed.placement import Placement
 from torch_tpu_embed._plan import Stack
 from torch_tpu_embed._rules import SGD, Adagrad
-
-MAX_DIM = 1024
 
 
 def _refusal(subject: str, problem: str) -> ValueError:
