@@ -56,7 +56,8 @@ def test_each_distinct_id_is_asked_once_of_its_owner(shards, ids):
 
 @pytest.mark.parametrize(("shards", "limit"), [(8, 1.05), (64, 1.25)])
 def test_power_law_ids_spread_evenly(shards, limit):
-    ids = (np.random.default_rng(0).zipf(1.1, 65_536) - 1) % 10_000_000
+    ranks = np.random.default_rng(0).zipf(1.1, 100_000)
+    ids = ranks[ranks <= 10_000_000][:65_536] - 1
     asked = _request(RowMap((10_000_000,), shards), ids, len(ids)).rows.reshape(shards, -1)
     load = (asked != NO_ROW).sum(1)
     assert load.max() < limit * load.mean()

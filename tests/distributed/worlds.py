@@ -5,6 +5,7 @@ A scenario is a module-level function of a `World`. Every rank runs it.
 
 import dataclasses
 import datetime
+import gc
 import importlib
 import json
 import os
@@ -116,8 +117,12 @@ class _InStep:
         self._barrier = threading.Barrier(ranks, self._begin, _TIMEOUT.seconds)
         self._launched = threading.Barrier(ranks, timeout=_TIMEOUT.seconds)
         self._returned = threading.Event()
+        # Buffers are sized by which others are alive, so garbage must go at the same point for every rank.
+        gc.disable()
+        gc.freeze()
 
     def _begin(self):
+        gc.collect()
         self._returned.clear()
         self._before = self._progress()
 
@@ -161,7 +166,6 @@ def _failures(launch, shards, names):
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "OMP_NUM_THREADS": "1",
-            "PYTHONFAULTHANDLER": "1",
             "TF_CPP_MIN_LOG_LEVEL": "2",
             "XLA_THREAD_POOL_SIZE": "16",
             "GLOO_SOCKET_IFNAME": LOOPBACK,
