@@ -70,6 +70,12 @@ def test_sequences_keep_gaps_and_cut_ids_touch_nothing(device):
     assert small.weights(embedding) == [1, 1, 3, 2, 5, 6]
 
 
+def test_output_shape_arranges_dense_ids():
+    embedding, ids = small.embedding(output_shape=[2, 3]), torch.arange(6)
+    for shape in [(6,), (2, 3), (2, 3, 1)]:
+        assert torch.equal(embedding(ids.view(shape)), small.values().view(2, 3, 1))
+
+
 def test_any_nesting_comes_back_and_a_list_may_stand_for_a_tuple():
     Pair = collections.namedtuple("Pair", "left right")
     feature, ids = te.FeatureConfig(small.table()), [torch.tensor([i]) for i in range(4)]

@@ -86,13 +86,15 @@ def _group(feature: Feature, value: Input) -> _Grouped:
     if not shape:
         raise ValueError(f"{feature.subject}: Only rank 1 and above dense tensor is supported. Add an axis.")
     length = feature.max_sequence_length if feature.output_shape is None else 0
-    outer, width = (shape[:-1], shape[-1]) if len(shape) > 1 else (shape, 1)
+    one_each = len(shape) == 1 or (isinstance(value, Dense) and shape == feature.output_shape)
+    outer, width = (shape, 1) if one_each else (shape[:-1], shape[-1])
     count = math.prod(outer)
-    if feature.output_shape not in (None, outer):
+    if feature.output_shape is not None and math.prod(feature.output_shape) != count:
         raise ValueError(
             f"{feature.subject}: Inconsistent shape founded for input feature. Its input of shape "
-            f"{list(shape)} gives {list(outer)}, but output_shape is {list(feature.output_shape or ())}."
+            f"{list(shape)} gives {list(outer)}, but output_shape is {list(feature.output_shape)}."
         )
+    outer = feature.output_shape or outer
     if isinstance(value, Sparse):
         splits = np.concatenate([[0], np.cumsum(np.bincount(value.rows, minlength=count))])
         if length and len(shape) == 2:
