@@ -97,7 +97,7 @@ def no_shard_is_copied_and_traffic_ignores_table_size(world):
 
 def no_table_is_gathered_with_more_ids_than_rows(world):
     """The ids cover a corner of the table, so that the rows they ask for are told apart from the table."""
-    rows, ids = 40_000, np.arange(48_000).reshape(64, -1) % 500
+    rows, ids = 160_000, np.arange(192_000).reshape(64, -1) % 500
     embedding = _embedding(world, rows)
     optimizer, programs = te.EmbeddingOptimizer(embedding), Programs()
     _step(world, embedding, optimizer, [ids[world.share(64)]] * 2)

@@ -32,7 +32,7 @@ class _SavedIds(NamedTuple):
     """A lookup of device ids."""
 
     asked: Tensor
-    count: int
+    id_count: int
 
 
 def _padded(arrays: Sequence[np.ndarray], length: int, fill: int) -> np.ndarray:
@@ -152,8 +152,8 @@ class XlaBackend(RowBackend):
 
     def gradient(self, saved: _Saved | _SavedIds, gradients: Sequence[Tensor | None]) -> RowGradient:
         if isinstance(saved, _SavedIds):
-            length = max(ceil_div(saved.count, self.exchange.parts), 1)
-            (values,) = self._bag_gradients(gradients if saved.count else [None], [length])
+            length = max(ceil_div(saved.id_count, self.exchange.parts), 1)
+            (values,) = self._bag_gradients(gradients if saved.id_count else [None], [length])
             values = values.repeat(self.exchange.shards, 1) if self.exchange.shards > 1 else values
             return self._send_back(saved.asked, values, distinct=False)
 
