@@ -70,7 +70,7 @@ def _with_donors(proto: bytes, donors: Collection[int]) -> bytes:
     from jax._src.interpreters import mlir
     from jax._src.lib import _jax
 
-    ir = mlir.ir
+    ir: Any = mlir.ir
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
         main = ir.SymbolTable(module.operation)["main"]
@@ -88,7 +88,7 @@ def _compile(code: bytes, topology: Topology, chips: int) -> Any:
 
     # torch-xla runs a v4 chip's two cores as one device.
     config = {"chip_config_name": "megacore"} if topology.generation == "v4" else {}
-    devices = tuple(get_topology_desc(str(topology), "tpu", **config).devices[:chips])
+    devices: Any = tuple(get_topology_desc(str(topology), "tpu", **config).devices[:chips])
     options = xla_client.CompileOptions()
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id for device in devices]]))
     build = options.executable_build_options
@@ -99,7 +99,7 @@ def _compile(code: bytes, topology: Topology, chips: int) -> Any:
     return devices[0].client.compile(code, xla_client.DeviceList(devices), options)
 
 
-def _shortage(message: str) -> dict[str, int] | None:
+def _shortage(message: str) -> dict[str, Any] | None:
     """The figures in the compiler's refusal of a program that does not fit, if that is what `message` is."""
     verdict = re.search(f"Used {_SIZE} of {_SIZE} hbm. Exceeded hbm capacity by {_SIZE}", message)
     if verdict is None:
