@@ -23,6 +23,8 @@ def program(folder, name, stage):
 
 
 def _run_steps(folder, names):
+    import torch_xla  # noqa: F401  (registers the device)
+
     dump = Path(folder, "dump")
     for name in names:
         step = globals()[name]()
