@@ -26,13 +26,17 @@ def name_of(case):
     return case["name"]
 
 
-@pytest.mark.parametrize("case", golden.LOOKUPS, ids=name_of)
+def every_third(cases):
+    return [pytest.param(case, marks=[pytest.mark.exhaustive] if i % 3 else []) for i, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("case", every_third(golden.LOOKUPS), ids=name_of)
 def test_lookup_equals_tensorflow(case):
     golden.check_lookup(case, te.SGD(), **ON_CORES)
 
 
 @pytest.mark.parametrize(("way", "generation"), [("autograd", "v5p"), ("queue", "v6e")])
-@pytest.mark.parametrize("case", TRAININGS, ids=name_of)
+@pytest.mark.parametrize("case", every_third(TRAININGS), ids=name_of)
 def test_training_equals_tensorflow(case, way, generation):
     with sparsecore.compiling_for(generation):
         golden.check_training(case, way, **ON_CORES)
@@ -143,14 +147,14 @@ def test_checkpoints_move_between_backends(tmp_path):
     check_resume(tmp_path)
 
 
-def on_four_devices(lookups, trainings, folder):
+def on_four_devices(lookups, steps, folder):
     mesh = support.mesh_of_all_devices()
     for case in golden.LOOKUPS[::lookups]:
         golden.check_lookup(case, te.SGD(), mesh=mesh, **ON_CORES)
-    for index, case in enumerate(TRAININGS[::trainings]):
+    for index, case in enumerate(TRAININGS[::steps]):
         with sparsecore.compiling_for(["v5p", "v6e"][index % 2]):
             golden.check_training(case, ["autograd", "queue"][index // 2 % 2], mesh=mesh, **ON_CORES)
-    for step in support.AWKWARD_STEPS:
+    for step in support.AWKWARD_STEPS[::steps]:
         compare(step, support.RULES[-1], mesh=mesh)
     with support.small_hardware(distinct=8):
         compare(lambda *arguments: one_step(*arguments, samples=200), steps=1, mesh=mesh)
@@ -163,7 +167,7 @@ def on_four_devices(lookups, trainings, folder):
         make_model(te.SGD(), mesh=support.mesh_of_all_devices([0, 2, 1, 3]), **ON_CORES)
 
 
-@pytest.mark.parametrize("strides", [(7, 3), pytest.param((1, 1), marks=pytest.mark.exhaustive)], ids=["some", "all"])
+@pytest.mark.parametrize("strides", [(11, 3), pytest.param((1, 1), marks=pytest.mark.exhaustive)], ids=["some", "all"])
 def test_four_devices(strides, tmp_path):
     run_child(on_four_devices, *strides, str(tmp_path), devices=4)
 

@@ -34,10 +34,10 @@ def custom_call(function, *arguments):
 
     text = jax.jit(function, keep_unused=True).lower(*arguments).compiler_ir("hlo").as_hlo_module().to_string()
     (call,) = [line for line in text.splitlines() if " custom-call(" in line]
-    shapes = dict(re.findall(r"([\w.]+) = (\w+\[[\d,]*\])", text))
-    operands = re.search(r"custom-call\((.*?)\)", call)[1].split(", ")
+    shapes = dict(re.findall(r"(%[\w.]+) = (\w+\[[\d,]*\])", text))
+    operands = re.findall(r"%[\w.]+", re.search(r"custom-call\((.*?)\)", call)[1])
     rule = re.search(r"called_computations={(.*?)}", call)[1]
-    body = re.search(rf"^{re.escape(rule)} {{\n(.*?)^}}", text, re.MULTILINE | re.DOTALL)[1]
+    body = re.search(rf"^{re.escape(rule)} [^\n]*{{\n(.*?)^}}", text, re.MULTILINE | re.DOTALL)[1]
     return {
         "operands": [shapes[name] for name in operands],
         "options": re.findall(r"(custom_call_target|api_version|custom_call_has_side_effect)=([^,]+)", call),

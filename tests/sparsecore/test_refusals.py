@@ -1,8 +1,11 @@
 """What the backend cannot do is an error that changes nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import torch_tpu_embed as te
 from tests.sparsecore import support
@@ -74,6 +77,8 @@ def test_a_batch_that_needs_too_many_passes():
         model = one_table(te.SGD(), 2000, device="xla")
     with pytest.raises(ValueError, match="asks another for 1,000 ids of 1,000 distinct rows"):
         model(np.arange(2000))
+    with pytest.raises(ValueError, match="asks another for 40,000 ids of 1 distinct rows"):
+        model(np.zeros(80_000, np.int64))
     assert torch.equal(model(np.arange(4)).cpu(), model.state_dict()["tables.t.weight"][:4])
 
 
@@ -84,7 +89,7 @@ def test_too_many_bags_in_a_lookup_or_a_step():
     with pytest.raises(ValueError, match="at most 262,144 output vectors .* have 300,000"):
         model(np.zeros(300_000, np.int64))
     for _ in range(2):
-        model(np.zeros(160_000, np.int64)).sum().backward()
+        model(np.arange(160_000) % 10).sum().backward()
     with pytest.raises(ValueError, match="have 320,000"):
         optimizer.step()
     torch.testing.assert_close(state_of(model), before, rtol=0, atol=0)
@@ -105,9 +110,6 @@ def test_too_many_rates_in_a_stack():
 
 def test_a_process_group(tmp_path):
     """Both ranks are threads here, since each refuses before it needs a device."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    import torch.distributed as dist
 
     def make(rank):
         store = dist.FileStore(str(tmp_path / "store"), 2)

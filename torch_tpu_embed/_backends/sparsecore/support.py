@@ -12,8 +12,8 @@ from torch_tpu_embed._plan import Stack
 from torch_tpu_embed._rules import SGD, Adagrad
 
 
-def _refusal(subject: str, problem: str) -> ValueError:
-    return ValueError(f"backend='sparsecore' {problem}. {subject}, or use backend='auto'.")
+def _refusal(fix: str, problem: str) -> ValueError:
+    return ValueError(f"backend='sparsecore' {problem}. {fix}, or use backend='auto'.")
 
 
 def check_tables(tables: Sequence[TableConfig]) -> None:
