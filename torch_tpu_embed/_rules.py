@@ -141,8 +141,8 @@ class _Accumulating(Rule):
 
     def _step(self, rows: Tensor, slots: Slots, gradient: Tensor, rate: Rate) -> tuple[Tensor, Slots]:
         total = self._accumulate(slots[0], gradient)
-        root = total.sqrt()
-        return _descend(rows, rate, gradient, root + self.epsilon if self.epsilon else root), (total,)
+        root = total.rsqrt().reciprocal_()  # torch leaves sqrt to MKL, which is several times slower on AMD
+        return _descend(rows, rate, gradient, root.add_(self.epsilon) if self.epsilon else root), (total,)
 
     def _accumulate(self, total: Tensor, gradient: Tensor) -> Tensor:
         raise NotImplementedError

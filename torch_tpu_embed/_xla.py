@@ -56,6 +56,11 @@ def tpu_generation() -> str | None:
     return package()._internal.tpu.get_tpu_type() if package().runtime.device_type() == "TPU" else None
 
 
+def shares_programs() -> bool:
+    """Whether other replicas or hosts trace the same graphs as this one."""
+    return replica_count() > 1 or package().runtime.process_count() > 1
+
+
 def devices_per_program() -> int:
     """How many devices run each graph together, as partitions or as replicas."""
     return package().runtime.global_runtime_device_count() if is_spmd() else replica_count()
@@ -64,6 +69,11 @@ def devices_per_program() -> int:
 def sync() -> None:
     """Runs the pending graph. Only here does an in-place update reuse its buffer."""
     package().sync(wait=True, reset_scope=False)
+
+
+def may_sync() -> bool:
+    """False inside `torch_xla.compile(full_graph=True)`."""
+    return bool(package()._XLAC._get_allow_execution())
 
 
 def is_pending(tensor: Tensor) -> bool:

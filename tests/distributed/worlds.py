@@ -117,7 +117,7 @@ class _InStep:
         self._barrier = threading.Barrier(ranks, self._begin, _TIMEOUT.seconds)
         self._launched = threading.Barrier(ranks, timeout=_TIMEOUT.seconds)
         self._returned = threading.Event()
-        # Buffers are sized by which others are alive, so garbage must go at the same point for every rank.
+        # A pending tensor is an output of the graph, so garbage must go at the same point for every rank.
         gc.disable()
         gc.freeze()
 

@@ -12,7 +12,6 @@ from torch_tpu_embed._tpu import child, compiler, launch
 pytestmark = pytest.mark.tpu_compiler
 
 GIGABYTE = 10**9
-TWO_PASSES = pytest.mark.xfail(strict=True, reason="the batch takes two passes, and the compiler copies the table")
 CRITEO_ROWS = [
     *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
     *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
@@ -53,7 +52,7 @@ def compile_gigabytes(topologies, chips, dims):
         pytest.param(["v5p:4x4x8"], 128, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
         pytest.param(["v5p", "v6e"], 4, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
         pytest.param(["v5p"], 1, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
-        pytest.param(["v6e"], 1, [8, 50, 64, 128], marks=[pytest.mark.exhaustive, TWO_PASSES]),
+        pytest.param(["v6e"], 1, [8, 50, 64, 128], marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_gigabyte_on_each_chip_updates_in_place(topologies, chips, dims):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch_tpu_embed as te
 from tests.sparsecore import support
 from tests.sparsecore.support import loss_of, make_batch, make_model, state_of
+from tests.support.devices import Counters, sync
 from torch_tpu_embed._backends import sparsecore
 
 pytestmark = pytest.mark.filterwarnings(support.QUIET)
@@ -106,6 +107,22 @@ def test_too_many_rates_in_a_stack():
     with pytest.raises(ValueError, match="32 passes, with at least one for each learning rate"):
         optimizer.step()
     support.assert_same_state(model, make_model(te.SGD(), sizes=sizes))
+
+
+def test_passes_are_graphs_of_their_own_so_one_full_graph_is_refused():
+    import torch_xla
+
+    tables = [te.TableConfig(10, 8, torch.nn.init.zeros_, te.SGD(rate), name=str(rate)) for rate in (1, 2)]
+    embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], backend="sparsecore")
+    optimizer = te.EmbeddingOptimizer(embedding)
+    sum(embedding([torch.tensor([3])] * 2)).sum().backward()
+    with pytest.raises(RuntimeError, match="2 passes.*full_graph"):
+        torch_xla.compile(optimizer.step, full_graph=True)()
+    counters = Counters()
+    optimizer.step()
+    sync()
+    assert counters.executions == 2
+    assert [weight.sum() for weight in embedding.state_dict().values()] == [-8, -16]
 
 
 def test_a_process_group(tmp_path):

@@ -16,7 +16,7 @@ from torch_tpu_embed._plan import ceil_div
 
 _TILE_LINES = 8
 
-_owners: "weakref.WeakValueDictionary[tuple[torch.device, int], Buffer]" = weakref.WeakValueDictionary()
+_owners: "weakref.WeakValueDictionary[tuple[torch.device, int], object]" = weakref.WeakValueDictionary()
 _owners_lock = threading.Lock()
 
 
@@ -60,7 +60,8 @@ class Buffer:
                 if all(prime % factor for factor in range(2, math.isqrt(prime) + 1))
                 and (device, prime * unit * lanes // LANES) not in _owners
             )
-            _owners[device, tiles * lanes // LANES] = self
+            # Processes that run one program must choose the same sizes, whenever each collects its garbage.
+            _owners[device, tiles * lanes // LANES] = Buffer if _xla.shares_programs() else self
         return tiles
 
     def local(self) -> Tensor:

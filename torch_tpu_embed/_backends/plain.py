@@ -12,10 +12,11 @@ from torch_tpu_embed._backends.capacity import Sizes
 from torch_tpu_embed._backends.rows import RowBackend, RowGradient, request_rows
 from torch_tpu_embed._distributed.exchange import Exchange
 from torch_tpu_embed._inputs.entries import Entries, StackBatch
-from torch_tpu_embed._plan import NO_ROW, WEIGHT, Stack
+from torch_tpu_embed._plan import NO_ROW, WEIGHT, Field, Stack
 
 # On a CPU the rule runs on blocks of this many elements, whose temporaries stay in the cache.
-_CPU_BLOCK = 1 << 18
+_CPU_BLOCK = 1 << 17
+_CACHE_LINE = 64
 
 
 class _Saved(NamedTuple):
@@ -32,10 +33,7 @@ class PlainBackend(RowBackend):
 
     @classmethod
     def allocate(cls, stack: Stack, exchange: Exchange, device: torch.device) -> "PlainBackend":
-        fields = {
-            name: torch.empty(stack.row_map.rows, field.width, dtype=field.dtype, device=device)
-            for name, field in stack.fields.items()
-        }
+        fields = {name: _empty(stack.row_map.rows, field, device) for name, field in stack.fields.items()}
         return cls(stack, exchange, fields)
 
     def read(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
@@ -126,4 +124,21 @@ class PlainBackend(RowBackend):
             index, rate = rows[block], float(rates[0]) if row_rates is None else row_rates[block]
             old = {name: field.index_select(0, index) for name, field in self._fields.items()}
             for name, new in self._apply_rule(old, values[block], rate).items():
-                self._fields[name].index_copy_(0, index, new.to(self._fields[name].dtype))
+                _put_rows(self._fields[name], index, new)
+
+
+def _empty(rows: int, field: Field, device: torch.device) -> Tensor:
+    """On a CPU the memory is NumPy's, which asks for huge pages: random rows then miss the TLB far less."""
+    if device.type != "cpu":
+        return torch.empty(rows, field.width, dtype=field.dtype, device=device)
+    size = rows * field.width * field.dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(field.dtype).view(rows, field.width).detach()
+
+
+def _put_rows(field: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`index_copy_` moves one element at a time, so it gets the widest elements that the rows divide into."""
+    rows = rows.to(field.dtype).contiguous()
+    wide = torch.int64 if field.shape[1] * field.itemsize % 8 == 0 else field.dtype
+    field.view(wide).index_copy_(0, index, rows.view(wide))

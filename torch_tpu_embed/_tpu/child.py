@@ -36,6 +36,8 @@ def compile_job(job: Job) -> Report:
     shapes = {tuple(tensor.shape) for tensor in buffers + parameters}
     donors = [number for number, shape in enumerate(compiler.parameter_shapes(proto)) if shape in shapes]
     tables = [(one.numel() // job.chips, one.nbytes // job.chips) for one in buffers]
+    if job.backend == "sparsecore":  # a copy made by the cores has the shape of one core's share
+        tables += [(elements // sparsecore.cores_per_chip(job.topology.generation), 0) for elements, _ in tables]
     tables += [(one.numel(), one.nbytes) for one in parameters]
     return compiler.compile_step(proto, donors, tables, job.topology, job.chips)
 

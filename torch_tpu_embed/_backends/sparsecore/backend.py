@@ -55,7 +55,7 @@ class BagGradient(NamedTuple):
 
 class _Pass(NamedTuple):
     entries: Coo
-    rate: float = 0.0
+    rate: float
 
 
 class SparseCoreBackend(Backend):
@@ -69,7 +69,8 @@ class SparseCoreBackend(Backend):
         self._layout = Layout(stack, exchange, device, generation.cores, self.block_rows)
         self._kernels = kernels(exchange, self._grid, self._layout.width, stack.rule)
         self._emulation = Emulation(exchange, self._grid, self._layout.width, stack.rule)
-        self._pass_counts: dict[tuple[str, Limits], int] = {}
+        self._pass_counts: dict[Limits, int] = {}
+        self._abstract = False
         self._last_routed: tuple[StackBatch, Coo] | None = None
         if self._layout.field_bytes > MAX_FIELD_BYTES and device.type != "meta":
             raise ValueError(
@@ -80,6 +81,7 @@ class SparseCoreBackend(Backend):
 
     def allocate(self, *, abstract: bool = False) -> "SparseCoreBackend":
         self._layout.allocate(abstract)
+        self._abstract = abstract
         return self
 
     @property
@@ -153,10 +155,10 @@ class SparseCoreBackend(Backend):
             )
         return pieces
 
-    def _padded(self, purpose: str, limits: Limits, passes: list[_Pass]) -> list[_Pass]:
-        """Adds empty passes, so that their number only grows."""
-        count = self._pass_counts[purpose, limits] = max(self._pass_counts.get((purpose, limits), 0), len(passes))
-        return passes + [_Pass(passes[0].entries.select(np.arange(0)))] * (count - len(passes))
+    def _padded(self, limits: Limits, pieces: list[Coo]) -> list[Coo]:
+        """Adds empty passes to a lookup, so that their number only grows."""
+        count = self._pass_counts[limits] = max(self._pass_counts.get(limits, 0), len(pieces))
+        return pieces + [pieces[0].select(np.arange(0))] * (count - len(pieces))
 
     def _upload(self, entries: Coo, limits: Limits) -> list[Tensor]:
         return self.exchange.upload(csr.pack(entries, self._grid, limits.segment), self.device)
@@ -167,10 +169,9 @@ class SparseCoreBackend(Backend):
         ids, distinct, segment = capacity
         bags = _Bags(self._route(batch), self._samples(batch), Limits(ids // _EIGHTHS, distinct // _EIGHTHS, segment))
         limits, weights = self._on_hardware(bags.capacity), self._layout.buffers[WEIGHT]
-        passes = [_Pass(piece) for piece in self._split(bags.entries, limits, MAX_PASSES)]
         first, *rest = (
-            self._kernels.lookup(self._upload(one.entries, limits), limits, weights.local(), bags.samples)
-            for one in self._padded("lookup", limits, passes)
+            self._kernels.lookup(self._upload(piece, limits), limits, weights.local(), bags.samples)
+            for piece in self._padded(limits, self._split(bags.entries, limits, MAX_PASSES))
         )
         counts, cores = batch.bag_counts(), self._grid.cores
         *pieces, token = _by_feature(
@@ -228,7 +229,12 @@ class SparseCoreBackend(Backend):
         return gradient._replace(values=gradient.values * factor.to(self.device))
 
     def check_update(self, contributions: Sequence[Contribution], rates: np.ndarray) -> None:
-        self._plan_update(self._join(contributions), rates)
+        passes = len(self._plan_update(self._join(contributions), rates))
+        if passes > 1 and not _xla.may_sync():
+            raise RuntimeError(
+                f"backend='sparsecore' needs {passes} passes for this update, each a graph of its own, which "
+                "full_graph=True forbids. Leave that out, or use one learning rate and a smaller batch."
+            )
 
     def _plan_update(self, bags: _Bags, rates: np.ndarray) -> list[_Pass]:
         self._check_samples(bags.samples)
@@ -239,15 +245,22 @@ class SparseCoreBackend(Backend):
         return passes
 
     def update(self, merged: Sequence[BagGradient], rates: np.ndarray) -> None:
+        """Each pass after the first is a graph of its own: given two updates in one, the compiler copies the table."""
         ((bags, values),) = merged
-        limits, gradient = self._on_hardware(bags.capacity), self.exchange.local(values)
-        tables, token = [buffer.local() for buffer in self.buffers], self._layout.buffers[WEIGHT].token()
-        for one in self._padded("update", limits, self._plan_update(bags, rates)):
-            pointers, *entries = self._upload(one.entries, limits)
-            (rate,) = self.exchange.upload([np.full((self.exchange.parts, 1), one.rate, np.float32)], self.device)
-            # The token orders this write after every read. Without it, XLA may copy the table to keep them apart.
-            tables = self._kernels.update([pointers | token, *entries], limits, gradient, rate, tables)
-        for buffer, table in zip(self.buffers, tables):
+        limits, (first, *rest) = self._on_hardware(bags.capacity), self._plan_update(bags, rates)
+        self._update_pass(first, limits, values)
+        for one in [] if self._abstract else rest:  # abstract storage cannot run, and the first graph is the largest
+            _xla.sync()
+            self._update_pass(one, limits, values)
+
+    def _update_pass(self, one: _Pass, limits: Limits, gradient: Tensor) -> None:
+        pointers, *entries = self._upload(one.entries, limits)
+        (rate,) = self.exchange.upload([np.full((self.exchange.parts, 1), one.rate, np.float32)], self.device)
+        # The token orders this write after every read. Without it, XLA may copy the table to keep them apart.
+        operands = [pointers | self._layout.buffers[WEIGHT].token(), *entries]
+        tables = [buffer.local() for buffer in self.buffers]
+        updated = self._kernels.update(operands, limits, self.exchange.local(gradient), rate, tables)
+        for buffer, table in zip(self.buffers, updated):
             buffer.replace(table)
 
 

@@ -107,7 +107,7 @@ def step(rule: Rule, *operands: Array) -> list[Array]:
 
 class _Replay(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Array:
-        return _ATEN[target.overloadpacket.__name__](*args, **kwargs)
+        return _ATEN[target.overloadpacket.__name__.rstrip("_")](*args, **kwargs)
 
 
 def _clamp(values: Array, low: float | None = None, high: float | None = None) -> Array:
@@ -121,7 +121,8 @@ _ATEN: dict[str, Callable[..., Array]] = {
     "mul": lambda a, b: a * b,
     "addcmul": lambda a, b, c, value=1: a + value * b * c,
     "addcdiv": lambda a, b, c, value=1: a + value * b / c,
-    "sqrt": jax.lax.sqrt,
+    "rsqrt": jax.lax.rsqrt,
+    "reciprocal": lambda a: 1 / a,
     "clamp": _clamp,
     "detach": lambda a: a,
 }
