@@ -247,3 +247,22 @@ def test_another_rules_state_is_refused():
     state = te.EmbeddingOptimizer(small.embedding(rule=te.RowwiseAdagrad())).state_dict()
     with pytest.raises(ValueError, match="size mismatch for accumulators"):
         te.EmbeddingOptimizer(small.embedding(rule=te.Adagrad())).load_state_dict(state)
+
+
+def test_old_habits_on_the_handles_gradient(device):
+    model = with_head(device)
+    optimizer = te.EmbeddingOptimizer(model, dense=False)
+    model(IDS).sum().backward()
+    assert flat(nn.utils.clip_grad_norm_(model.parameters(), 1)) == [73**0.5]  # of the dense gradients
+    for parameter in model.parameters():
+        parameter.grad.data.zero_()
+    with pytest.warns(UserWarning, match="discarded"):
+        optimizer.step()
+
+
+def test_part_of_a_module_and_lbfgs_are_refused():
+    with pytest.raises(ValueError, match="step together"):
+        te.EmbeddingOptimizer(two_tables("cpu").tables["a"])
+    model = with_head("cpu")
+    with pytest.raises(ValueError, match="LBFGS"):
+        te.EmbeddingOptimizer(model, dense=torch.optim.LBFGS(model.parameters()))

@@ -38,6 +38,9 @@ class EmbeddingOptimizer(Optimizer):
             dense is None or dense is False or isinstance(dense, Optimizer)
         ):
             raise TypeError(f"dense must be a torch.optim optimizer, or False. Received: {_checks.show(dense)}")
+        if isinstance(dense, torch.optim.LBFGS):
+            raise ValueError("LBFGS runs backward several times in a step, which tables cannot follow. Use another.")
+        engines_of(self._tables)
         handles = {id(table.handle.parameter) for table in self._tables}
         others = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in handles]
         if others and dense is None:

@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ _POSITIONAL = re.compile(r"(?:|f|v|_?c|col|column)_?([0-9]{1,2})")  # as tools n
 _MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", "<na>", "\\n"])
 _UNREADABLE = (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def locate(header: Sequence[str], where: str) -> list[int] | None:

@@ -80,3 +80,14 @@ def test_the_queue_is_bounded(dequeues):
             embedding.enqueue(torch.tensor([1]))
             if dequeues:
                 embedding.dequeue()
+
+
+def test_a_batch_from_before_a_move_does_not_block_later_ones():
+    embedding = small.embedding()
+    for _ in range(2):
+        embedding.bfloat16().float().enqueue(torch.tensor([1]))
+        embedding.dequeue()
+    with pytest.raises(RuntimeError, match="moved"):
+        embedding.apply_gradients(ONE)
+    embedding.apply_gradients(ONE)
+    assert small.weights(embedding) == [1, 1.9, 3, 4, 5, 6]

@@ -117,7 +117,8 @@ def test_keyed_jagged_tensors():
 
 def test_prepare_is_small_and_its_batches_fit_only_their_configuration():
     big = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(10**5, 8, lambda t: t.fill_(1))), te.SGD(lambda: 0.1))
-    assert len(pickled := pickle.dumps(big.prepare)) < 2000
+    pickled = pickle.dumps(big.prepare)
+    assert len(pickled) < 2000
     batch = pickle.loads(pickle.dumps(pickle.loads(pickled)(torch.tensor([7]))))
     assert flat(big(batch)) == [1] * 8
     with pytest.raises(ValueError, match="another configuration"):

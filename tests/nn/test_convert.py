@@ -134,3 +134,10 @@ def test_a_gradient_to_the_replaced_parameter_raises():
     te.convert(model, small.SGD)
     with pytest.raises(RuntimeError, match="Parameter that table '0' replaced"):
         old.sum().backward()
+
+
+def test_load_hooks_get_the_new_module():
+    model, seen = nn.Sequential(stock()), []
+    model[0].register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    te.convert(model, small.SGD).load_state_dict(model.state_dict())
+    assert seen == [model[0]]

@@ -221,6 +221,21 @@ class TestDeviceIds:
             module.state_dict()
         assert small.weights(module) == small.ROWS
 
+    def test_inference_mode(self):
+        embedding, bag = te.Embedding.from_pretrained(small.values(), device="xla"), small_bag("xla", "mean")
+        outside = torch.tensor([[0, 2]]).to("xla")
+        with torch.inference_mode():
+            for ids in (outside, torch.tensor([[0, 2]]).to("xla")):
+                assert embedding(ids).tolist() == [[[1], [3]]] and bag(ids).tolist() == [[2]]
+
+    def test_the_caller_may_reuse_its_gradient(self):
+        module = te.Embedding.from_pretrained(small.values(), False, optimizer=small.SGD, device="xla")
+        optimizer, gradient = te.EmbeddingOptimizer(module), torch.ones(1, 1, device="xla")
+        module(torch.tensor([0]).to("xla")).backward(gradient)
+        gradient.fill_(5)
+        optimizer.step()
+        assert small.weights(module) == [0.9, *small.ROWS[1:]]
+
     def test_a_bad_weight(self):
         module = small_bag("xla")
         assert flat(self.step(module, [1, 2, 4], [0, 2], [1.0, np.inf, 2.0])) == [2, 10]

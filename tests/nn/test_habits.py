@@ -128,8 +128,9 @@ def test_meta_tables_take_no_memory_until_they_are_placed(device, rule):
     assert flat(module(IDS)) == [2, 2, 4]
 
 
-def test_a_meta_model_converts_and_keeps_its_padding_row(device):
-    model = te.convert(nn.Sequential(nn.Embedding(6, 2, padding_idx=1, device="meta")), te.Adagrad())
+@pytest.mark.parametrize("rule", [None, te.Adagrad()])
+def test_a_meta_model_converts_and_keeps_its_padding_row(device, rule):
+    model = te.convert(nn.Sequential(nn.Embedding(6, 2, padding_idx=1, device="meta")), rule)
     weight = model.to_empty(device=device).state_dict()["0.weight"]
     assert (weight != 0).all(1).tolist() == [True, False, True, True, True, True]
 
@@ -195,3 +196,25 @@ def test_state_dicts_load_all_or_nothing_under_any_name(device, rule):
 
 def test_repr():
     assert "(t): Table(6, 1, combiner='sum', optimizer=SGD)" in repr(small.embedding())
+
+
+def test_share_memory_reaches_weights_and_slots(make):
+    module = make(rule=te.Adagrad()).share_memory()
+    slot = te.EmbeddingOptimizer(module).state_dict()["state"][0]["accumulators"]
+    assert slot.is_shared() and all(weight.is_shared() for weight in module.state_dict().values())
+    assert small.weights(module) == small.ROWS
+
+
+def test_what_would_be_silently_wrong_is_refused(make):
+    with pytest.raises(RuntimeError, match="jit.trace"):
+        torch.jit.trace(make().requires_grad_(False), IDS)
+    module = make(rule=None)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(module(IDS).pow(3).sum(), list(module.parameters()), create_graph=True)
+
+
+def test_a_failed_to_empty_stays_on_the_meta_device():
+    module = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(2, 2, torch.zeros_like)), small.SGD, device="meta")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="in place"):
+            module.to_empty(device="cpu")

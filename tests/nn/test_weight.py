@@ -85,6 +85,12 @@ WRITES = [
     "with torch.no_grad(): torch.mul(new, 2, out=m.weight)",
     "with torch.inference_mode(): m.weight.clamp_(2, 4)",
     "row = m.weight.data[1]; m.weight.data.add_(1); row.mul_(2)",
+    "torch.detach(m.weight).zero_()",
+    "old = m.weight.data; m.weight.data = new; m.weight.data = old * 2; m.weight.data = old",
+    "old = m.weight; m.weight = nn.Parameter(new); m.weight = old",
+    "old = m.weight.data[1]; m.weight.data = new; old.zero_()",
+    "same = m.weight; m.weight.data = new; same.data.mul_(2)",
+    "torch.func.functional_call(m, {'weight': new}, torch.tensor([0]))",
     "m.weight.data.clone().zero_(); (m.weight * 1).zero_()",
 ]
 
@@ -109,6 +115,12 @@ def test_writes_that_cannot_reach_it_raise(device):
     module = make(device)
     with pytest.raises(ValueError, match=r"expected a tensor of shape \[6, 1\]"):
         module.weight = nn.Parameter(torch.zeros(7, 1))
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        module.weight = torch.zeros(6, 1, requires_grad=True) * 2
+    with pytest.raises(RuntimeError, match="Use backward"):
+        torch.autograd.grad(module.weight.sum(), module.weight, allow_unused=True)
+    with pytest.raises(ValueError, match="Only drop-in tables"):
+        module.weight = small.embedding(device).tables["t"].weight
     with pytest.raises(RuntimeError, match="hook"):
         module.weight.register_hook(lambda gradient: gradient * 0)
     assert small.weights(module) == small.ROWS
@@ -124,3 +136,22 @@ def test_it_freezes_and_ties(device):
     second(torch.tensor([0])).sum().backward()
     optimizer.step()
     assert small.weights(first) == [0.9, *small.ROWS[1:]]
+
+
+def test_one_parameter_given_to_two_modules_ties_them(device):
+    first, second = make(device), make(device)
+    first.weight = second.weight = nn.Parameter(torch.zeros(6, 1))
+    assert next(first.parameters()) is next(second.parameters())
+
+
+def test_a_sparse_gradient_through_it_is_kept():
+    module = make("cpu")
+    optimizer = te.EmbeddingOptimizer(module)
+    F.embedding(torch.tensor([0]), module.weight, sparse=True).backward(torch.ones(1, 1))
+    optimizer.step()
+    assert small.weights(module) == [0.9, *small.ROWS[1:]]
+
+
+@pytest.mark.parametrize("rule", [None, small.SGD])
+def test_it_seeds_another_table(device, rule):
+    assert small.weights(te.Embedding.from_pretrained(make(device).weight, False, optimizer=rule)) == small.ROWS

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,9 @@ class Backend(abc.ABC):
         """A whole table's field as `[vocabulary_size, width]`, if it is stored so and can be written to."""
         return None
 
+    def replace_memory(self, convert: Callable[[Tensor], Tensor], names: Sequence[str]) -> None:  # noqa: B027
+        """Passes the named fields through `convert`, if they are ordinary tensors."""
+
     def weight(self, member: int) -> Tensor:
         """A whole unsharded table on the device, without running a graph."""
         raise NotImplementedError(f"{type(self).__name__} cannot give a whole table. Use state_dict().")
@@ -73,8 +76,8 @@ class Backend(abc.ABC):
     def lookup(self, batch: StackBatch, needs: Sizes, capacity: Sizes) -> tuple[list[Tensor], Any]:
         """Each feature's activations, and what `gradient` needs. All processes pass the same sizes."""
 
-    def lookup_ids(self, member: int, ids: Tensor) -> tuple[list[Tensor], Any]:
-        """As `lookup`, for one row per int32 id on the device. Ids are valid, or -1 to read zeros."""
+    def lookup_ids(self, ids: Tensor) -> tuple[list[Tensor], Any]:
+        """As `lookup`, in a lone table, for one row per int32 id on the device. Ids are valid, or -1 to read zeros."""
         raise NotImplementedError(f"{type(self).__name__} takes only ids that are on the host.")
 
     @abc.abstractmethod

@@ -116,14 +116,14 @@ def look_up_by_range(rows: Op, by_range: Op, *, edges: tuple[int, ...]) -> Op:
 
 
 @_xla.kernel
-def route_ids(ids: Op, *, shards: int, start: int) -> list[Op]:
+def route_ids(ids: Op, *, shards: int) -> list[Op]:
     """`RowMap.locate` on the device: `[shards * ids]` local rows, and each id's place among them.
 
     Run `s` has the rows of the ids that shard `s` owns, and `NO_ROW` for all others and for negative ids.
     """
     (count,) = sizes(ids)
     shape, divisor = (shards, count), constant(ids, shards)
-    owners, rows = ids % divisor, ids / divisor + constant(ids, start)
+    owners, rows = ids % divisor, ids / divisor
     owned = (owners.broadcast(shape[:1]) == iota(ids, shape, 0)) & (ids >= constant(ids, 0)).broadcast(shape[:1])
     wanted = owned.select(rows.broadcast(shape[:1]), constant(ids, NO_ROW, shape))
     return [wanted.reshape((shards * count,)), owners * constant(ids, count) + iota(ids, (count,), 0)]

@@ -1,6 +1,6 @@
 """The backend for CPU and CUDA: one ordinary tensor per field, and no padding beyond the exchange's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,9 @@ class PlainBackend(RowBackend):
     def view(self, member: int, name: str) -> Tensor | None:
         start, stop = self.stack.row_map.starts[member : member + 2]
         return self._fields[name][start:stop].detach() if self.exchange.shards == 1 else None
+
+    def replace_memory(self, convert: Callable[[Tensor], Tensor], names: Sequence[str]) -> None:
+        self._fields.update({name: convert(self._fields[name]) for name in names})
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

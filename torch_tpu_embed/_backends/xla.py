@@ -136,14 +136,13 @@ class XlaBackend(RowBackend):
     def _in_precision(self, operands: Sequence[Tensor]) -> list[Tensor]:
         return [one.to(self._precision) if one.is_floating_point() else one for one in operands]
 
-    def lookup_ids(self, member: int, ids: Tensor) -> tuple[list[Tensor], _SavedIds]:
+    def lookup_ids(self, ids: Tensor) -> tuple[list[Tensor], _SavedIds]:
         """Device ids cannot be counted in advance, so each shard is sent a slot for every id."""
         exchange, count = self.exchange, ids.shape[0]
         length = max(ceil_div(count, exchange.parts), 1)
         if exchange.parts > 1 or not count:
             ids = exchange.local(torch.nn.functional.pad(ids, (0, length * exchange.parts - count), value=-1))
-        start = self.stack.row_map.starts[member]
-        wanted, picks = ops.route_ids(ids, shards=exchange.shards, start=start)
+        wanted, picks = ops.route_ids(ids, shards=exchange.shards)
         asked, rows = self._fetch(wanted)
         if exchange.shards > 1:
             (rows,) = ops.take(rows, picks)
@@ -154,7 +153,7 @@ class XlaBackend(RowBackend):
         if isinstance(saved, _SavedIds):
             length = max(ceil_div(saved.id_count, self.exchange.parts), 1)
             (values,) = self._bag_gradients(gradients if saved.id_count else [None], [length])
-            values = values.repeat(self.exchange.shards, 1) if self.exchange.shards > 1 else values
+            values = values.repeat(self.exchange.shards, 1)  # a new tensor even for one: the caller may reuse its own
             return self._send_back(saved.asked, values, distinct=False)
 
         parts, length, counts = saved.batch.parts, saved.length, saved.batch.bag_counts()

@@ -14,11 +14,21 @@ Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor |
 
 
 @contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Turns inference mode into `no_grad`. Its tensors cannot join a later training step, nor on XLA be views
+    of ordinary ones."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
+
+
+@contextlib.contextmanager
 def device_work(device: torch.device) -> Iterator[None]:
     """Runs a backend's ops as they are written, whatever modes the caller is in."""
     with contextlib.ExitStack() as modes:
-        if torch.is_inference_mode_enabled():  # its tensors could not take part in a later training step
-            modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(outside_inference_mode())
         modes.enter_context(torch.no_grad())
         if device.type != "meta" and torch.is_autocast_enabled(device.type):
             modes.enter_context(torch.autocast(device.type, enabled=False))
@@ -41,7 +51,6 @@ class _Attach(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, None, None, *ctx.run(gradients, [_is_due(node) for node, _ in ctx.next_functions])
 

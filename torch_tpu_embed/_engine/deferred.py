@@ -33,6 +33,8 @@ class DeferredChecks:
             first = entries == entries.masked_fill(~bad, count).amin(0)
             columns = torch.stack([torch.ones_like(entries).long(), *(detail.long() for detail in details)])
             self._checks.append(_Check((columns * first).sum(1), make_error))
+        else:  # every process must have checks to agree on, even one with no ids
+            self._checks.append(_Check(torch.zeros(1, device="cpu"), make_error))
 
     def valid_ids(self, feature: Feature, ids: Tensor, samples: Tensor) -> Tensor:
         size = feature.vocabulary_size

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -117,7 +118,8 @@ class Engine:
                 backend = parameter_backend(self.stacks[self.places[index][0]], values)
                 Storage(backend, 0).initialize(handle.name, table.initializer)
                 handle.replace(nn.Parameter(values.to(old.device), old.requires_grad))
-            self.tables[index] = dataclasses.replace(table, initializer=None)
+        for index in indices:
+            self.tables[index] = dataclasses.replace(self.tables[index], initializer=None)
         while self._zero_rows:
             self.zero_row(*self._zero_rows.pop())
 
@@ -145,6 +147,8 @@ class Engine:
             for stack, probe in zip(self.stacks, probes)
         ]
         if probes[0].device == old and stacks == self.stacks:
+            for backend in self.backends.values() if old.type == "cpu" and probes[0].is_shared() else ():
+                backend.replace_memory(Tensor.share_memory_, list(backend.stack.fields))
             return
         if refused := {stack.dtype for stack in stacks if stack.rule}.difference(TABLE_DTYPES):
             raise ValueError(f"A table with a rule must be either float32 or bfloat16, not {refused.pop()}.")
@@ -157,9 +161,14 @@ class Engine:
         if "meta" not in (old.type, placement.device.type):
             for number, backend in backends.items():
                 copy_rows(self.backends[number], backend)
+        before = self.placement, self.backends
         self._adopt(placement, backends)
-        if old.type == "meta" != placement.device.type:
-            self._initialize([i for i, handle in enumerate(self.handles) if handle.rule])
+        try:
+            if old.type == "meta" != placement.device.type:
+                self._initialize([i for i, handle in enumerate(self.handles) if handle.rule])
+        except Exception:
+            self._adopt(*before)
+            raise
 
     def follow_parameter(self, table: int, parameter: nn.Parameter) -> None:
         """Takes note of where `nn.Module.to` has put a table with no rule."""
@@ -213,8 +222,10 @@ class Engine:
         for number, route in enumerate(self.prepare._routes):
             samples, counts, bags = ceil_div(batch_size, route.parts), [0] * len(route.row_map.sizes), 0
             for feature, member in zip(route.features, route.members):
-                counts[member] += samples * ids_per_sample[feature]
-                bags += samples * max(self.features[feature].max_sequence_length, 1)
+                shape, length = self.features[feature].output_shape, self.features[feature].max_sequence_length
+                rows = samples if shape is None else ceil_div(shape[0], route.parts) * math.prod(shape[1:])
+                counts[member] += rows * ids_per_sample[feature]
+                bags += rows * max(length, 1)
             needs = self._backend(number, parameters).worst_needs(counts, bags)
             for training in (False, True):
                 self._grow(number, training, needs)
@@ -231,6 +242,10 @@ class Engine:
 
     def admit(self, batch: Batch, parameters: Sequence[Tensor], training: bool) -> Admitted:
         """Raises a batch's error, or grows the capacity to hold it."""
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "torch.jit.trace would record these ids as constants. Trace the layers above the tables."
+            )
         if any(parameter.is_meta for parameter in parameters):
             raise RuntimeError("The tables are on the meta device. Call to_empty(device=...) first.")
         error = self.prepare._error_in(batch) or self.deferred.take_error()
@@ -268,12 +283,17 @@ class Engine:
         """Rows of a lone table for int32 ids on its device, which are valid or -1."""
         backend = self._backend(0, [parameter])
         with device_work(backend.device):
-            outputs, saved = backend.lookup_ids(0, ids)
+            outputs, saved = backend.lookup_ids(ids)
         return self._attach(outputs, [Lookup(backend, saved, [0], fixed_id)], [parameter])[0]
 
     def _attach(self, outputs: list[Tensor], lookups: list[Lookup], parameters: Sequence[Tensor]) -> list[Tensor]:
         def backward(gradients: Sequence[Tensor | None], due: Sequence[bool]) -> list[Tensor | None]:
             members = [frozenset(m for m, table in enumerate(s.tables) if due[table]) for s in self.stacks]
+            if torch.is_grad_enabled() and any(flag and not one.rule for flag, one in zip(due, self.handles)):
+                raise RuntimeError(
+                    "create_graph=True is not supported for a table's own gradient. Leave the table out of the "
+                    "inputs, or keep it a torch.nn module with convert's skip."
+                )
             for number in self.backends:
                 self.pending[number].check_room(members[number], current_backward())
             dense: list[Tensor | None] = [None] * len(due)

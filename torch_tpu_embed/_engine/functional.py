@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tpu_embed._backends.pooling import pool_rows
+from torch_tpu_embed._engine.autograd import outside_inference_mode
 from torch_tpu_embed._engine.engine import Engine
 from torch_tpu_embed._inputs import kinds
 from torch_tpu_embed._inputs.bags import Bags, Feature, bag_of_entries, make_bags
@@ -36,6 +37,7 @@ class Reader(NamedTuple):
         return self.engine.lookup(batch, [self.parameter], fixed_id)[0]
 
 
+@outside_inference_mode()
 def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     feature = reader.feature
     if reader.is_on_device(ids):
@@ -55,6 +57,7 @@ def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     return rows if ids.ndim else rows[0]
 
 
+@outside_inference_mode()
 def embedding_bag(reader: Reader, ids: Any, offsets: Any, weights: Any, mode: str, include_last_offset: bool) -> Tensor:
     subject = reader.feature.subject
     if weights is not None and mode != "sum":

@@ -26,6 +26,8 @@ class _Marker(Tensor):
                 "GradScaler is not supported, since it cannot see or unscale row gradients. "
                 "Use bfloat16 autocast, which needs no scaling, or pass enabled=False."
             )
+        if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0]
         if name in ("zero_", "_foreach_zero_"):
             for tensor in args[0] if isinstance(args[0], list | tuple) else args[:1]:
                 if isinstance(tensor, cls):

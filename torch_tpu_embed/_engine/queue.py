@@ -63,6 +63,9 @@ class Queue:
                 "apply_gradients has no batch to answer. Call enqueue(training=True) and dequeue() first."
             )
         lookups, shapes = self._unanswered[0]
+        if any(lookups[number].backend is not backend for number, backend in engine.backends.items()):
+            self._unanswered.popleft()
+            raise RuntimeError("The tables were moved after this batch was dequeued, so it is dropped. Repeat it.")
         self._check_tensors(gradients, shapes)
         if any(pending.members() for pending in engine.pending):
             raise RuntimeError(

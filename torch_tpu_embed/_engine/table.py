@@ -19,6 +19,7 @@ class Table:
 
     engine: Engine
     index: int
+    is_drop_in: bool = False
 
     @property
     def handle(self) -> Handle:
@@ -93,7 +94,7 @@ class Table:
             number, member = self.engine.places[self.index]
             pending = self.engine.pending[number]
             pending.check_room(frozenset([member]), current_backward())
-            pending.add_dense(member, gradients[0].to(torch.float32, copy=True), current_backward())
+            pending.add_dense(member, gradients[0].detach().to_dense().to(torch.float32, copy=True), current_backward())
         return [None]
 
     def discard_gradients(self) -> None:

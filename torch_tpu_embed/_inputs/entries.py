@@ -21,10 +21,6 @@ class Entries(NamedTuple):
     order: np.ndarray  # [entries] the entries, sorted by key
     starts: np.ndarray  # [rows + 1] where each distinct key begins in `order`
 
-    @property
-    def bag_count(self) -> int:
-        return len(self.keys) if self.splits is None else len(self.splits) - 1
-
     def bags(self) -> np.ndarray:
         """The bag of each entry."""
         return np.arange(len(self.keys), dtype=np.int32) if self.splits is None else bag_of_entries(self.splits)

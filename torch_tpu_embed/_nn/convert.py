@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -130,11 +131,14 @@ def _drop_in_for(module: Any, table: Table) -> TableModule:
     new.__dict__.update(module.__dict__)
     for registry in ("_parameters", "_buffers", "_modules"):
         new.__dict__[registry] = copy.copy(module.__dict__[registry])
+    for hook in new._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):
+            hook.module = weakref.ref(new)  # type: ignore[attr-defined]
     if table.handle.rule:
         del new._parameters[WEIGHT]
     new._hold(table)
     if table.handle.parameter is not module.weight:
-        retire(module.weight, table.handle.name)
+        retire(module.weight, table)
     if module.weight.is_meta and table.handle.rule:
         new._fill_padding_idx_with_zero()
     return new

@@ -1,6 +1,7 @@
 """`Embedding` and `EmbeddingBag`: `torch.nn`'s modules on this library's tables."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch_tpu_embed._engine.table import Table
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._nn.table_module import TableModule
+from torch_tpu_embed._nn.weight import Weight
 from torch_tpu_embed._rules import Rule, check_rule
 
 Self = TypeVar("Self", bound="DropIn")
@@ -42,7 +44,7 @@ def make_table(
     config = TableConfig(*shape, values, rule, "sum", name, dtype=dtype, trainable=like.requires_grad)
     feature = Feature(f"The input of {name!r}", 0, name, config.vocabulary_size)
     parameter = like if isinstance(like, nn.Parameter) and not rule else None
-    return Table(Engine([config], [feature], Structure(None), placement, parameter), 0)
+    return Table(Engine([config], [feature], Structure(None), placement, parameter), 0, is_drop_in=True)
 
 
 class DropIn(TableModule):
@@ -76,6 +78,8 @@ class DropIn(TableModule):
         if problem := unsupported_option(self, rule, dtype):
             raise ValueError(problem)
 
+        if isinstance(weight, Weight):
+            weight = weight.detach().clone()
         where = place(home_of(weight, device, **placement), **placement)
         like = torch.empty(0, dtype=dtype, device="cpu", requires_grad=trainable)
         if rule is None:
@@ -110,12 +114,21 @@ class DropIn(TableModule):
         else:
             self._table.engine.zero_row(self._table.index, self.padding_idx)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        was_meta = not self._has_rule and self.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            self._fill_padding_idx_with_zero()
+        return self
+
     def _reader(self, padding_id: int | None = None) -> functional.Reader:
-        engine = self._table.engine
+        engine, parameter = self._table.engine, self._parameter()
+        if problem := unsupported_option(self, self._table.handle.rule, parameter.dtype):  # if set since construction
+            raise ValueError(problem)
         feature = engine.features[0]
         if padding_id is not None:
             feature = dataclasses.replace(feature, padding_id=padding_id)
-        return functional.Reader(engine, self._parameter(), feature)
+        return functional.Reader(engine, parameter, feature)
 
     def extra_repr(self) -> str:
         rule, placement = self._table.handle.rule, self._table.engine.placement

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu_embed._engine.engine import Engine
 from torch_tpu_embed._engine.handle import HANDLE, guard
 from torch_tpu_embed._engine.table import Table
-from torch_tpu_embed._nn.weight import Weight
+from torch_tpu_embed._nn.weight import Weight, assign
 from torch_tpu_embed._plan import WEIGHT
+
+_successors = WeakIdKeyDictionary()  # the table that each retired Parameter went into
 
 
 class TableModule(nn.Module):
@@ -37,20 +40,32 @@ class TableModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != WEIGHT or "_table" not in self.__dict__:
             super().__setattr__(name, value)
-        elif isinstance(value, Weight) and not value._views and value._trains:
+        elif isinstance(value, Weight) and value.is_table:
             self._tie(value._table)
-        elif self._has_rule:
-            self._table.write({WEIGHT: value})
-            if isinstance(value, nn.Parameter):
-                self._table.handle.parameter.requires_grad_(value.requires_grad)
-                retire(value, self._table.handle.name)
-        else:
+        elif not self._has_rule:
             super().__setattr__(name, value)
+        elif isinstance(value, nn.Parameter):
+            self._assign_parameter(value)
+        elif isinstance(value, Weight) or not getattr(value, "requires_grad", False):
+            assign(self._table, value)
+        else:
+            raise TypeError(
+                f"Table {self._table.handle.name!r} would only copy this tensor, and its gradient would be lost. "
+                "Assign a Parameter or a detached tensor, or give the table no rule."
+            )
+
+    def _assign_parameter(self, parameter: nn.Parameter) -> None:
+        if (table := _successors.get(parameter, self._table)) != self._table:
+            self._tie(table)  # one Parameter, given to two modules
+            return
+        assign(table, parameter)
+        table.handle.parameter.requires_grad_(parameter.requires_grad)
+        retire(parameter, table)
 
     def _tie(self, table: Table) -> None:
         if table == self._table:
             return
-        if len(table.engine.tables) > 1 or len(self._table.engine.tables) > 1 or table.shape != self._table.shape:
+        if not (table.is_drop_in and self._table.is_drop_in) or table.shape != self._table.shape:
             raise ValueError(
                 "Only drop-in tables of one shape can be tied by assigning .weight. To copy values, use "
                 "weight.data.copy_(); in a TPUEmbedding, give the features one TableConfig."
@@ -118,10 +133,10 @@ class TableModule(nn.Module):
             return str(error)
         return None
 
-    def _load_weight(self, values: Tensor, key: str, assign: bool) -> None:
+    def _load_weight(self, values: Tensor, key: str, adopts: bool) -> None:
         engine = self._table.engine
         if engine.placement.device.type == "meta":
-            if not assign:
+            if not adopts:
                 warnings.warn(f"{key} is on the meta device, so loading does nothing. Pass assign=True.", stacklevel=2)
                 return
             engine.follow(lambda tensor: torch.empty_like(tensor, device=values.device))
@@ -133,8 +148,9 @@ def _weight_of(table: Table) -> Weight:
     return Weight.of(table)
 
 
-def retire(parameter: nn.Parameter, name: str) -> None:
+def retire(parameter: nn.Parameter, table: Table) -> None:
     """Makes a Parameter whose values went into a table refuse gradients, which the table would not get."""
+    name, _successors[parameter] = table.handle.name, table
 
     def refuse(gradient: Tensor | None) -> None:
         raise RuntimeError(
@@ -158,4 +174,8 @@ def tables_with_rules(module: nn.Module) -> list[Table]:
 
 
 def engines_of(tables: list[Table]) -> list[Engine]:
-    return list(dict.fromkeys(table.engine for table in tables))
+    """Their engines, which step as a whole."""
+    engines = list(dict.fromkeys(table.engine for table in tables))
+    if sum(bool(handle.rule) for engine in engines for handle in engine.handles) > len(tables):
+        raise ValueError("The tables of a TPUEmbedding step together. Pass that module, and freeze the ones to skip.")
+    return engines

@@ -72,7 +72,7 @@ class TPUEmbedding(nn.Module):
         return self._engine.structure.unflatten(outputs)
 
     def build(self, batch_size: int, *, max_ids_per_sample: int | None = None) -> None:
-        """Reserves capacity, so that no batch with at most so many ids in each feature outgrows it."""
+        """Reserves capacity for any batch with at most so many ids in each feature, spread evenly over shards."""
         batch_size = _checks.integer("batch_size", batch_size, 1)
         most = None if max_ids_per_sample is None else _checks.integer("max_ids_per_sample", max_ids_per_sample, 1)
         counts = [feature.max_sequence_length or most or 1 for feature in self._engine.features]

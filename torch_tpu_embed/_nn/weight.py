@@ -1,7 +1,9 @@
 """`.weight` of a table with a rule: a tensor that stands for the table, whatever its layout."""
 
 import functools
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +18,21 @@ View = Callable[[Tensor], Tensor]
 _SIZES = ["size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "__len__"]
 _METADATA = frozenset([*_SIZES, "element_size", "is_floating_point", "is_complex", "__hash__", "__dir__"])
 _VIEW_PROPERTIES = frozenset(["T", "mT", "H", "mH", "real"])
+
+
+_alive: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Former(Table):
+    """What a table held before it was assigned to."""
+
+    values: Tensor | None = field(default=None, compare=False)
+    is_viewable = True
+
+    def weight(self) -> Tensor:
+        assert self.values is not None
+        return self.values
 
 
 class Weight(Tensor):
@@ -44,7 +61,13 @@ class Weight(Tensor):
             weight._table, weight._views, weight._trains = table, views, trains
             if trains and parameter.requires_grad:  # an autograd.Function takes it as a leaf, without any op
                 Tensor.register_hook(weight, functools.partial(_pass_back, table, views))
+        _alive[id(weight)] = weight
         return weight
+
+    @property
+    def is_table(self) -> bool:
+        """Whether this is `.weight` itself: not a view, not detached, and not replaced since."""
+        return not self._views and self._trains and not isinstance(self._table, _Former)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,6 +75,10 @@ class Weight(Tensor):
         if name in _METADATA or (name == "__get__" and func.__self__.__name__ not in _VIEW_PROPERTIES):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
+        if func is torch.detach:
+            return args[0].detach()
+        if func is torch.autograd.grad:
+            raise RuntimeError("torch.autograd.grad cannot return the gradient of a table with a rule. Use backward().")
         return _run(func, args, kwargs or {})
 
     @classmethod
@@ -71,7 +98,7 @@ class Weight(Tensor):
     @data.setter
     def data(self, values: Tensor) -> None:
         self._require_whole("Assigning .data")
-        self._table.write({WEIGHT: values})
+        assign(self._table, values, spared=lambda weight: weight.is_table)
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
@@ -106,7 +133,7 @@ class Weight(Tensor):
     register_post_accumulate_grad_hook = register_hook
 
     def _require_whole(self, action: str) -> None:
-        if self._views or not self._trains:
+        if not self.is_table:
             raise RuntimeError(f"{action} works on a table's .weight, not on a view of it. Use clone() first.")
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -114,6 +141,18 @@ class Weight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+def assign(table: Table, values: Tensor, spared: Callable[[Weight], bool] = lambda _: False) -> None:
+    """Replaces a table's values. As in torch, tensors that were taken from it earlier keep the old ones, so that
+    they can be assigned back."""
+    table.check(WEIGHT, values)
+    if held := [weight for weight in list(_alive.values()) if weight._table == table and not spared(weight)]:
+        former = _Former(table.engine, table.index, table.is_drop_in, _read(table, (), False)[0])
+        for weight in held:
+            weight._table = former
+    table.storage.backend.replace_memory(Tensor.clone, [WEIGHT])
+    table.write({WEIGHT: values})
 
 
 def _read(table: Table, views: tuple[View, ...], trains: bool) -> tuple[Tensor, Tensor]:
