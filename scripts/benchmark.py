@@ -35,7 +35,7 @@ flags.register_validator("workloads", lambda names: set(names) <= set(WORKLOADS)
 flags.register_validator("measures", lambda names: set(names) <= set(MEASURES), f"Choose from {list(MEASURES)}.")
 
 
-def measure_in_child(measure: str, workload: str, allocator: str) -> report.Result:
+def measure_in_child(measure: str, workload: str, allocator: str) -> report.Result | None:
     """The allocator is chosen when a process starts, and only two contenders fit in memory at once."""
     arguments = [f"--measures={measure}", f"--workloads={workload}", f"--steps={STEPS.value}", "--in_process"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
@@ -46,7 +46,8 @@ def measure_in_child(measure: str, workload: str, allocator: str) -> report.Resu
         text=True,
     )
     if child.returncode:
-        sys.exit(f"{measure} on {workload} ended with status {child.returncode}:\n{child.stderr[-3000:]}")
+        print(f"{measure} on {workload} ended with status {child.returncode}:\n{child.stderr[-3000:]}", file=sys.stderr)
+        return None
     return report.Result(MEASURES[measure], workload, allocator, *json.loads(child.stdout.splitlines()[-1]))
 
 
@@ -60,9 +61,12 @@ def main(_: list[str]) -> None:
         for allocator in ALLOCATORS if measure in UNDER_BOTH_ALLOCATORS else ["retaining"]:
             for workload in WORKLOAD_NAMES.value:
                 results.append(measure_in_child(measure, workload, allocator))
-                print(report.row(results[-1]), flush=True)
+                if results[-1]:
+                    print(report.row(results[-1]), flush=True)
+    if not all(results):
+        sys.exit(1)
     if PLOT.value:
-        report.plot(results, PLOT.value)
+        report.plot([result for result in results if result], PLOT.value)
 
 
 if __name__ == "__main__":

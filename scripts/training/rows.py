@@ -70,7 +70,7 @@ def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> I
     An error in `items` or `function` is raised here, in its turn. `MpDeviceLoader` would end the epoch in silence.
     """
 
-    def work(reading: Future[_Item]) -> _Result:
+    def work(reading: Future[_Item]) -> Any:
         item = reading.result()
         return _END if item is _END else function(item)
 

@@ -166,8 +166,11 @@ def _failures(launch, shards, names):
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "OMP_NUM_THREADS": "1",
+            "PYTHONFAULTHANDLER": "1",
             "TF_CPP_MIN_LOG_LEVEL": "2",
             "XLA_THREAD_POOL_SIZE": "16",
+            # Dispatched asynchronously, one replica can be queued behind another that is waiting for it.
+            "PJRT_CPU_ASYNC_CLIENT": "false" if launch is replicas else "true",
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": "0",

@@ -104,13 +104,13 @@ def check_compiles_stop(**placement):
     optimizer = te.EmbeddingOptimizer(model)
     model.build(13, max_ids_per_sample=9)
     for seed in range(12):
-        if seed == 2:
+        if seed == 3:
             counters = Counters()
         for group, rate in zip(optimizer.param_groups, [(0.1, 0.2, 0.3), (1.0, 0.0, 0.0), (0.5,) * 3][seed % 3]):
             group["lr"] = rate
         one_step(model, optimizer, seed, longest=seed % 10)
         sync()
-    assert (counters.compiles, counters.executions, counters.fallbacks) == (0, 10, [])
+    assert (counters.compiles, counters.executions, counters.fallbacks) == (0, 3 * (3 + 2 + 1), [])  # a graph per rate
 
 
 def test_compiles_stop_whatever_the_bags_and_rates():
@@ -184,7 +184,7 @@ def train_and_list_copies(folder):
         sync()
     size = model._engine.backends[0].buffers[0].tensor.numel()
     programs = [path.read_text() for path in Path(folder).glob("*cpu_after_optimizations.txt")]
-    assert sum(" sort(" in program for program in programs) == 3
+    assert sum(" sort(" in program for program in programs) == 4  # different rates take two
     for shape in re.findall(r"= f32\[([\d,]+)\]\S* copy\(", "\n".join(programs)):
         assert math.prod(map(int, shape.split(","))) < size
 

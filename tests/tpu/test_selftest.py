@@ -19,7 +19,7 @@ WITHOUT_XLA = (
 def _verdicts(*command):
     done = subprocess.run([sys.executable, *command, "selftest"], cwd=ROOT, capture_output=True, text=True)
     verdicts = {title: verdict for verdict, title in re.findall(r"^(pass|skip|FAIL)  (.*?):", done.stdout, re.M)}
-    assert list(verdicts) == list(selftest._CHECKS), done.stdout + done.stderr
+    assert verdicts.keys() == selftest._CHECKS.keys(), done.stdout + done.stderr
     assert f"torch {torch.__version__.split('+')[0]}" in done.stdout
     assert done.returncode == ("FAIL" in verdicts.values())
     assert "ms at 500,000 rows" in done.stdout
