@@ -23,7 +23,7 @@ ALLOCATORS = {
     },
     "default": {},
 }
-UNDER_BOTH_ALLOCATORS = ("xla", "plain")
+UNDER_BOTH_ALLOCATORS = ("xla", "plain", "host_ids", "device_ids")
 ON_THE_CPU = {"PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "CPU_NUM_DEVICES": "1"}
 
 WORKLOAD_NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to run.")

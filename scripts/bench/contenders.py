@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch_xla
 from torch import Tensor, nn
 
 import torch_tpu_embed as te
@@ -30,8 +31,6 @@ class Contender:
 
 def finish(device: str) -> None:
     if device == "xla":
-        import torch_xla
-
         torch_xla.sync(wait=True)
         torch_xla.core.xla_model.wait_device_ops()
 
