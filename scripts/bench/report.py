@@ -40,9 +40,11 @@ def plot(results: Sequence[Result], path: str) -> None:
     timed = [result for result in results if result.measure.unit == "ms" and result.allocator == results[0].allocator]
     figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(timed) + 1.2), layout="constrained")
     labels = [f"{result.measure.title}, {result.workload}" for result in timed]
-    axes.bar_label(axes.barh(labels, [result.ratio for result in timed], color="#9ecae1"), fmt="%.2g", padding=-30)
+    axes.barh(labels, [result.ratio for result in timed], color="#9ecae1")
+    for label, result in zip(labels, timed):
+        axes.text(0.011, label, f"{result.ratio:.3g}", va="center")
     axes.scatter([result.measure.target for result in timed], labels, marker="|", s=200, color="black", label="target")
-    axes.set(xscale="log", xlabel="Ratio of times; shorter is better")
+    axes.set(xscale="log", xlim=(0.01, 20), xlabel="Ratio of times; shorter is better")
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
