@@ -1,6 +1,7 @@
 """A checkpoint loads on any number of devices or ranks."""
 
 import itertools
+import os
 import shutil
 import tempfile
 from datetime import timedelta
@@ -59,7 +60,7 @@ def on_ranks(folder, *sizes):
 
 def _rank(rank, folder, sizes):
     use_small_pieces()
-    dist.init_process_group("gloo", f"file://{folder}.store", timedelta(seconds=120), max(sizes), rank)
+    dist.init_process_group("gloo", f"file://{folder}.store-{os.getppid()}", timedelta(seconds=120), max(sizes), rank)
     for size in sizes:
         group = dist.new_group(list(range(size)))
         if rank < size:
@@ -132,7 +133,7 @@ def _host(rank, folder):
     model = te.Embedding(75, 4, optimizer=te.Adagrad(), mesh=make_mesh(2))
     with pytest.raises(RuntimeError, match="need a process group to share a checkpoint"):
         te.save(model, folder)
-    dist.init_process_group("gloo", f"file://{folder}.store", timedelta(seconds=120), 2, rank)
+    dist.init_process_group("gloo", f"file://{folder}.store-{os.getppid()}", timedelta(seconds=120), 2, rank)
     te.load(model, folder)
     te.save(model, folder, [torch.ones(2), torch.arange(600.0).to("xla")])
 

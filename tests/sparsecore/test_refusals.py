@@ -109,6 +109,7 @@ def test_too_many_rates_in_a_stack():
     support.assert_same_state(model, make_model(te.SGD(), sizes=sizes))
 
 
+@pytest.mark.xla
 def test_passes_are_graphs_of_their_own_so_one_full_graph_is_refused():
     import torch_xla
 
