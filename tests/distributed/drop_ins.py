@@ -58,6 +58,8 @@ def _offset_bags(world, where, mode, size=7):
 
 
 def _weighted_bags(world, where, size=7):
+    # A gradient for the host runs a graph inside backward, where threaded replicas cannot be kept in lock step.
+    where = world.device if world.kind == "replicas" else where
     take = _grid(world, size)
     _compare(world, _bag(mode="sum"), lambda samples: [take(samples), None, take(samples) / 4 - 1], where)
 
