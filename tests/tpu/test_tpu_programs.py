@@ -103,7 +103,7 @@ def test_every_rule(topology):
 
 def _check_sparsecore():
     report = _report("v6e", 64, ADAGRAD, backend="sparsecore")
-    assert report.fits and report.in_place and "SparseDenseMatmul" in report.hlo
+    assert report.fits and report.in_place and 'async_execution_thread="sparsecore"' in report.hlo
 
 
 @pytest.mark.exhaustive
