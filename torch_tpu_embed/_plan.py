@@ -1,6 +1,5 @@
 """Pure data: which tables stack together, where a logical row lives, and which shard owns it."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,7 +93,7 @@ def plan_stacks(tables: Sequence[TableConfig], shards: int) -> list[Stack]:
     for index, table in enumerate(tables):
         kind: object = index
         if table.optimizer and not table.optimizer._steps_every_row():
-            rule = dataclasses.replace(table.optimizer, learning_rate=1.0)
+            rule = table.optimizer._without_rate()
             kind = (rule, table.dim, table.dtype, table.quantization_config, table.trainable)
         group = open_groups.get(kind)
         if group is None or sum(tables[i].vocabulary_size for i in [*group, index]) > MAX_ROWS:

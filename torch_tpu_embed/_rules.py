@@ -85,6 +85,10 @@ class Rule:
             new = new.clamp(self.clip_weight_min, self.clip_weight_max)
         return new, slots
 
+    def _without_rate(self) -> "Rule":
+        """This rule at a fixed rate, for where the rate comes separately."""
+        return dataclasses.replace(self, learning_rate=1.0)
+
     def _validate(self) -> None:
         """Checks the arguments of one rule."""
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -80,6 +80,12 @@ class Buffer:
         """Copying into the same tensor is what makes torch-xla donate its memory."""
         self.tensor.copy_(self._exchange.joined(local))
         self._token = None
+
+
+def settle(buffers: Iterable[Buffer]) -> None:
+    """Runs a pending step by itself, so that its graph is the one that every other step uses."""
+    if any(_xla.is_pending(buffer.tensor) for buffer in buffers):
+        _xla.sync()
 
 
 class PackedBuffer(Buffer):

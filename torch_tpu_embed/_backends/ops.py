@@ -43,6 +43,12 @@ def add(a: Op, b: Op) -> Op:
     return a + b
 
 
+def after(token: Op, read: Op) -> Op:
+    """`token`, still zero, but now unknown to XLA until the matrix `read` is."""
+    bits = read.slice((0, 0), (1, 1)).reshape((1,)).bitcast("s32")
+    return token | (bits & constant(bits, 1)).min(constant(bits, 0))
+
+
 def gather(source: Op, index: Op) -> Op:
     row = sizes(source)[1:]
     return _xla.builder().mkop(

@@ -116,8 +116,7 @@ def read_fields(buffer: Op, rows: Op, token: Op, *, packing: Packing) -> list[Op
     """Each field of the rows, and then a token: a zero that XLA cannot know without this read."""
     lines = ops.gather(buffer, _line_of(rows, packing))
     fields = map(_decode, _split(_records(lines, rows, packing), packing), packing.fields)
-    sample = lines.slice((0, 0), (1, 1)).reshape((1,))
-    return [*fields, token | (sample & constant(sample, 1)).min(constant(sample, 0))]
+    return [*fields, ops.after(token, lines)]
 
 
 @_xla.kernel

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_tpu_embed import _xla
 from torch_tpu_embed._backends import ops
-from torch_tpu_embed._backends.buffers import PackedBuffer
+from torch_tpu_embed._backends.buffers import PackedBuffer, settle
 from torch_tpu_embed._backends.capacity import Sizes
 from torch_tpu_embed._backends.packing import plan_packings
 from torch_tpu_embed._backends.rows import RowBackend, RowGradient, request_rows
@@ -68,7 +68,7 @@ class XlaBackend(RowBackend):
         return self.exchange.upload([_padded(rows, self.block_rows, NO_ROW)], self.device)[0]
 
     def read(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
-        self._settle()
+        settle(self.buffers)
         fields = self._trace_read(start, stop, names)
         _xla.sync()
         shape = (self.exchange.parts, self.block_rows, -1)
@@ -82,7 +82,7 @@ class XlaBackend(RowBackend):
         return {name: self.exchange.replicate(fields[name]) for name in names}
 
     def write(self, start: int, values: Mapping[str, Tensor]) -> None:
-        self._settle()
+        settle(self.buffers)
         self._trace_write(start, values)
         _xla.sync()
 
@@ -96,11 +96,6 @@ class XlaBackend(RowBackend):
         rows = self._block(start, start + count)
         for buffer in self.buffers:
             buffer.write(rows, uploaded)
-
-    def _settle(self) -> None:
-        """Runs a pending step by itself, so that its graph is the one that every other step uses."""
-        if any(_xla.is_pending(buffer.tensor) for buffer in self.buffers):
-            _xla.sync()
 
     def weight(self, member: int) -> Tensor:
         start, stop = self.stack.row_map.starts[member : member + 2]

@@ -69,7 +69,7 @@ def _describe_rule(rule: _rules.Rule) -> tuple[str, dict[str, Any]]:
     if getattr(_rules, name, None) is not type(rule):
         raise ValueError(f"preflight takes the rules of torch_tpu_embed, not the subclass {name}. Use its base class.")
     # Rates reach the device as data, so any number gives the program of a callable.
-    numeric = dataclasses.replace(rule, learning_rate=1.0) if callable(rule.learning_rate) else rule
+    numeric = rule._without_rate() if callable(rule.learning_rate) else rule
     return name, dataclasses.asdict(numeric)
 
 

@@ -17,7 +17,7 @@ from torch_tpu_embed import _xla
 from torch_tpu_embed._backends.base import Backend, Contribution
 from torch_tpu_embed._backends.buffers import Buffer
 from torch_tpu_embed._backends.capacity import Sizes
-from torch_tpu_embed._backends.ops import constant
+from torch_tpu_embed._backends.ops import after
 from torch_tpu_embed._backends.sparsecore import csr
 from torch_tpu_embed._backends.sparsecore.csr import ALIGNMENT, Coo, Grid, Limits, round_up
 from torch_tpu_embed._backends.sparsecore.emulation import Emulation
@@ -271,5 +271,4 @@ def _by_feature(pooled: Op, token: Op, *, cores: int, dim: int, counts: tuple[in
     by_bag = pooled.reshape((cores, bags // cores, width)).transpose((1, 0, 2)).reshape((bags, width))
     starts = [sum(counts[:index]) for index in range(len(counts))]
     pieces = [by_bag.slice((start, 0), (start + count, dim)) for start, count in zip(starts, counts)]
-    bits = pooled.slice((0, 0), (1, 1)).reshape((1,)).bitcast("s32")
-    return [*pieces, token | (bits & constant(bits, 1)).min(constant(bits, 0))]
+    return [*pieces, after(token, pooled)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator
@@ -70,7 +69,7 @@ def make_backend(stack: Stack, placement: Placement, *, abstract: bool) -> Spars
     generation, kernels = _ops_here()
     backend = SparseCoreBackend(stack, exchange, device, generation, kernels)
     assert stack.rule is not None
-    kind = (kernels, device, stack.dim, dataclasses.replace(stack.rule, learning_rate=1.0))
+    kind = (kernels, device, stack.dim, stack.rule._without_rate())
     if kernels is Emulation:
         _say_emulated()
     elif kind not in _checked:

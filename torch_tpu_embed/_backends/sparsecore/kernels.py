@@ -1,7 +1,6 @@
 """The interface that the real ops and their emulation share."""
 
 import abc
-import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -20,7 +19,7 @@ class Kernels(abc.ABC):
 
     def __init__(self, exchange: Exchange, grid: Grid, width: int, rule: Rule) -> None:
         self.exchange, self.grid, self.width = exchange, grid, width
-        self.rule = dataclasses.replace(rule, learning_rate=1.0)  # the rate is an operand
+        self.rule = rule._without_rate()  # the rate is an operand
 
     @abc.abstractmethod
     def lookup(self, csr: Sequence[Tensor], limits: Limits, table: Tensor, samples: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_tpu_embed import _xla
 from torch_tpu_embed._backends import ops
-from torch_tpu_embed._backends.buffers import Buffer
+from torch_tpu_embed._backends.buffers import Buffer, settle
 from torch_tpu_embed._backends.packing import LANES
 from torch_tpu_embed._backends.sparsecore.csr import ALIGNMENT, round_up
 from torch_tpu_embed._distributed.exchange import Exchange
@@ -47,7 +47,7 @@ class Layout:
             )
 
     def read(self, start: int, stop: int, names: Sequence[str]) -> dict[str, Tensor]:
-        self._settle()
+        settle(self.buffers.values())
         windows = self._trace_read(start, names)
         _xla.sync()
         skip, blocks = start % self._grain, {}
@@ -61,7 +61,7 @@ class Layout:
         return {name: self._exchange.replicate(ops.take(self.buffers[name].local(), lines)[0]) for name in names}
 
     def write(self, start: int, values: Mapping[str, Tensor]) -> None:
-        self._settle()
+        settle(self.buffers.values())
         self._trace_write(start, values)
         _xla.sync()
 
@@ -87,11 +87,6 @@ class Layout:
         lines = np.where(own < core_lines, own + core_lines * np.arange(self._cores)[:, None], NO_ROW)
         tiled = np.tile(lines.astype(np.int32).ravel(), (self._exchange.parts, 1))
         return self._exchange.upload([tiled], self._device)[0]
-
-    def _settle(self) -> None:
-        """Runs a pending step by itself, so that its graph is the one that every other step uses."""
-        if any(_xla.is_pending(buffer.tensor) for buffer in self.buffers.values()):
-            _xla.sync()
 
     def rows(self, start: int, stop: int) -> Tensor:
         """The weights of a lone chip's local rows, on the device."""
