@@ -41,8 +41,8 @@ def plot(results: Sequence[Result], path: str) -> None:
     figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(timed) + 1.2), layout="constrained")
     labels = [f"{result.measure.title}, {result.workload}" for result in timed]
     axes.barh(labels, [result.ratio for result in timed], color="#9ecae1")
-    for label, result in zip(labels, timed):
-        axes.text(0.011, label, f"{result.ratio:.3g}", va="center")
+    for bar, result in enumerate(timed):
+        axes.text(0.011, bar, f"{result.ratio:.3g}", va="center")
     axes.scatter([result.measure.target for result in timed], labels, marker="|", s=200, color="black", label="target")
     axes.set(xscale="log", xlim=(0.01, 20), xlabel="Ratio of times; shorter is better")
     axes.invert_yaxis()
