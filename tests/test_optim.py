@@ -174,7 +174,7 @@ def test_a_forgotten_step_raises():
 def test_a_penalty_over_parameters_raises(device):
     model = with_head(device)
     te.EmbeddingOptimizer(model, dense=False)
-    with pytest.raises(RuntimeError, match="penalty over parameters"):
+    with pytest.raises(RuntimeError, match="penalty over parameters"), pytest.warns(UserWarning, match="not reach"):
         (model(IDS).sum() + sum(p.square().sum() for p in model.parameters())).backward()
 
 
@@ -253,7 +253,7 @@ def test_old_habits_on_the_handles_gradient(device):
     model = with_head(device)
     optimizer = te.EmbeddingOptimizer(model, dense=False)
     model(IDS).sum().backward()
-    assert flat(nn.utils.clip_grad_norm_(model.parameters(), 1)) == [73**0.5]  # of the dense gradients
+    assert flat(nn.utils.clip_grad_norm_(model.parameters(), 1)) == [(73 + 5 * model[1].weight.item() ** 2) ** 0.5]
     for parameter in model.parameters():
         parameter.grad.data.zero_()
     with pytest.warns(UserWarning, match="discarded"):

@@ -1,16 +1,20 @@
 """Embedding tables for PyTorch on TPUs: checked input, static shapes and in-place row updates."""
 
-from torch_tpu_embed import _variants  # noqa: F401  (registers Ragged)
-from torch_tpu_embed._checkpoint import load, save
-from torch_tpu_embed._config import FeatureConfig, QuantizationConfig, TableConfig
+from torch_tpu_embed import _migration, _variants  # noqa: F401  (`_variants` registers Ragged.)
+from torch_tpu_embed._checkpoint import describe, load, save, warm_start
+from torch_tpu_embed._config import FeatureConfig, Hashed, QuantizationConfig, TableConfig, Vocabulary
 from torch_tpu_embed._inputs.batch import Batch
 from torch_tpu_embed._inputs.errors import InvalidIdError
 from torch_tpu_embed._inputs.ragged import Ragged
+from torch_tpu_embed._keys.strings import hash_strings
 from torch_tpu_embed._nn.convert import convert
 from torch_tpu_embed._nn.drop_ins import Embedding, EmbeddingBag
+from torch_tpu_embed._nn.optimizer import EmbeddingOptimizer, clip_grad_norm_
+from torch_tpu_embed._nn.sampled_softmax import sampled_softmax
+from torch_tpu_embed._nn.summary import summary
 from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
-from torch_tpu_embed._optim import EmbeddingOptimizer, clip_grad_norm_
-from torch_tpu_embed._rules import FTRL, SGD, Adagrad, AdagradMomentum, Adam, RowwiseAdagrad
+from torch_tpu_embed._rules import FTRL, SGD, Adagrad, AdagradMomentum, Adam, CustomRule, RowwiseAdagrad
+from torch_tpu_embed._serving import SERVED_CLASSES, unconvert
 from torch_tpu_embed._tpu import Report, preflight
 
 __all__ = [
@@ -20,10 +24,12 @@ __all__ = [
     "AdagradMomentum",
     "Adam",
     "Batch",
+    "CustomRule",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingOptimizer",
     "FeatureConfig",
+    "Hashed",
     "InvalidIdError",
     "QuantizationConfig",
     "Ragged",
@@ -31,9 +37,32 @@ __all__ = [
     "RowwiseAdagrad",
     "TPUEmbedding",
     "TableConfig",
+    "Vocabulary",
     "clip_grad_norm_",
     "convert",
+    "describe",
+    "hash_strings",
     "load",
     "preflight",
+    "sampled_softmax",
     "save",
+    "summary",
+    "unconvert",
+    "warm_start",
 ]
+
+
+def _use_public_names() -> None:
+    """Pickles name a class by its module, and the private modules may move."""
+    nested = {f"TPUEmbedding.{name}": getattr(TPUEmbedding, name) for name in ("Preparer", "Table", "Tables")}
+    for name, kind in SERVED_CLASSES.items():
+        setattr(unconvert, name, kind)
+        nested[f"unconvert.{name}"] = kind
+    unconvert.__module__ = __name__
+    for name, value in ({name: globals()[name] for name in __all__} | nested).items():
+        if isinstance(value, type):
+            value.__module__, value.__qualname__ = __name__, name
+
+
+_use_public_names()
+_migration.install()

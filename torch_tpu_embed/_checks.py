@@ -16,6 +16,12 @@ def integer(name: str, value: object, minimum: int) -> int:
     return int(value)
 
 
+def key(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not -(2**63) <= int(value) < 2**64:
+        raise ValueError(f"{name} must be an int of at most 64 bits, signed or not. Received: {show(value)}")
+    return int(value)
+
+
 def finite(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number. Received: {show(value)}")

@@ -3,14 +3,14 @@ import uuid
 import fsspec
 import pytest
 
-from torch_tpu_embed._backends import base
 from torch_tpu_embed._checkpoint import chunks
+from torch_tpu_embed._core import transfer
 
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     """Small models take many blocks and files."""
-    monkeypatch.setattr(base, "BLOCK_BYTES", 1024)
+    monkeypatch.setattr(transfer, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(chunks, "FILE_BYTES", 2048)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import fsspec
@@ -11,8 +12,9 @@ from torch import nn
 
 import torch_tpu_embed as te
 from tests.support.devices import sync
-from torch_tpu_embed._backends import base
 from torch_tpu_embed._checkpoint import chunks
+from torch_tpu_embed._core import transfer
+from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_ref
 
 MANIFEST = "te-manifest.json"
 BATCH = 12
@@ -26,7 +28,7 @@ TABLES = {
 
 def use_small_pieces():
     """For child processes, which have no fixtures."""
-    base.BLOCK_BYTES, chunks.FILE_BYTES = 1024, 2048
+    transfer.BLOCK_BYTES, chunks.FILE_BYTES = 1024, 2048
 
 
 class Model(nn.Module):
@@ -86,9 +88,10 @@ def snapshot(model):
     """Copies of everything that a load may change, read without the code under test."""
     state = {key: value.detach().cpu().clone() for key, value in model.state_dict().items() if torch.is_tensor(value)}
     for name, module in model.named_modules():
-        if hasattr(module, "_table") and module._has_rule:
-            state |= {f"{name}/{slot}": values.cpu().clone() for slot, values in module._table.slots().items()}
-            state[f"{name}/lr"] = torch.tensor(module._table.handle.group["lr"], dtype=torch.float64)
+        if isinstance(module, TableModule) and has_rule(module):
+            table = table_ref(module).rule_table
+            state |= {f"{name}/{slot}": values.cpu().clone() for slot, values in table.slots().items()}
+            state[f"{name}/lr"] = torch.tensor(table.rate.group["lr"], dtype=torch.float64)
     return state
 
 
@@ -106,7 +109,29 @@ def assert_refused(model, path, error, match):
 def contents(url):
     """The bytes of every file under a folder."""
     store, root = fsspec.core.url_to_fs(str(url))
+    store.invalidate_cache()
     return {name.removeprefix(f"{root}/"): store.cat_file(name) for name in store.find(root)}
+
+
+def numbered(number, rows=100):
+    """A model whose every tensor tells which save it belongs to."""
+    rule = te.Adagrad(number + 1, initial_accumulator_value=number + 1)
+    model = nn.Sequential(te.Embedding(rows, 8, optimizer=rule), nn.Linear(8, 1))
+    for tensor in (model[0].weight, *model[1].parameters()):
+        nn.init.constant_(tensor, number)
+    return model
+
+
+def loaded_number(path, rows=100):
+    number = te.load(model := numbered(0.5, rows), path)
+    assert_same(snapshot(model), snapshot(numbered(number, rows)))
+    return number
+
+
+def top_level(url):
+    store, root = fsspec.core.url_to_fs(str(url))
+    store.invalidate_cache()
+    return sorted(re.sub("-[0-9a-f]{16}$", "", Path(name).name) for name in store.ls(root, detail=False))
 
 
 def read_manifest(folder):

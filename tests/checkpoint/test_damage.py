@@ -1,5 +1,6 @@
 """Damage is found, and named, before the model changes."""
 
+import itertools
 import json
 import re
 import shutil
@@ -7,7 +8,16 @@ import shutil
 import pytest
 
 import torch_tpu_embed as te
-from tests.checkpoint.support import MANIFEST, Model, Run, assert_refused, read_manifest, rewrite_manifest
+from tests.checkpoint.support import (
+    MANIFEST,
+    Model,
+    Run,
+    assert_refused,
+    loaded_number,
+    numbered,
+    read_manifest,
+    rewrite_manifest,
+)
 from torch_tpu_embed._checkpoint import manifest
 from torch_tpu_embed._checkpoint.folder import Folder, open_folder
 
@@ -65,8 +75,8 @@ def test_no_bit_of_a_manifest_can_flip_unnoticed(tmp_path):
 
 
 def test_a_later_format_asks_for_an_upgrade(saved):
-    (saved / MANIFEST).write_text(json.dumps({"version": 2, "format": "torch-tpu-embed"}))
-    assert_refused(Model(1), saved, ValueError, f"{MANIFEST} has format version 2, but .* Upgrade")
+    (saved / MANIFEST).write_text(json.dumps({"version": 3, "format": "torch-tpu-embed"}))
+    assert_refused(Model(1), saved, ValueError, f"{MANIFEST} has format version 3, but .* Upgrade")
 
 
 @pytest.mark.parametrize("text", ["[]", "null", '{"version": "1"}', "[" * 100_000], ids=lambda text: text[:9])
@@ -146,6 +156,41 @@ def test_a_save_that_overtakes_a_load_is_reported(saved, monkeypatch):
 
     monkeypatch.setattr(Folder, "read", overtaken)
     assert_refused(Model(1), saved, OSError, "was removed during the load, as by another save")
+
+
+def overtake(patch, url, calls):
+    """Another save replaces the checkpoint just before each of these calls, by number, to the store."""
+    counter, is_saving = itertools.count(), []
+    for name in ("read", "listing", "read_ranges"):
+
+        def call(*arguments, original=getattr(Folder, name)):  # noqa: B008
+            if not is_saving and next(counter) in calls:
+                is_saving.append(True)
+                te.save(numbered(2), url, 2)
+                is_saving.clear()
+            return original(*arguments)
+
+        patch.setattr(Folder, name, call)
+
+
+def test_a_save_at_any_moment_of_a_load_gives_either_checkpoint_or_says_to_load_again(url):
+    outcomes = []
+    while 1 not in outcomes:
+        te.save(numbered(1), url, 1)
+        with pytest.MonkeyPatch.context() as patch:
+            overtake(patch, url, [len(outcomes)])
+            try:
+                outcomes.append(loaded_number(url))
+            except (OSError, RuntimeError) as error:
+                assert "as by another save. Load again" in str(error) and not isinstance(error, FileNotFoundError)
+                outcomes.append("again")
+    assert outcomes[:3] == [2, 2, "again"]
+
+
+def test_a_load_gives_up_on_saves_that_never_pause(url, monkeypatch):
+    te.save(numbered(1), url, 1)
+    overtake(monkeypatch, url, range(1000))
+    assert_refused(numbered(0), url, OSError, "keeps replacing the checkpoint in .*run. Load again")
 
 
 def test_storage_that_fails_after_the_checks_says_what_has_happened(tmp_path, monkeypatch):

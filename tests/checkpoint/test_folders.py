@@ -6,38 +6,29 @@ import os
 import random
 import re
 import resource
+import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
 import fsspec
 import pytest
-from torch import nn
+from tqdm import tqdm
 
 import torch_tpu_embed as te
-from tests.checkpoint.support import MANIFEST, Model, assert_same, contents, snapshot, use_small_pieces
+from tests.checkpoint.support import (
+    MANIFEST,
+    Model,
+    assert_refused,
+    contents,
+    loaded_number,
+    numbered,
+    top_level,
+    use_small_pieces,
+)
 from tests.support.devices import run_child
 from torch_tpu_embed._checkpoint.folder import DiskFolder, Folder, open_folder
-
-
-def numbered(number, rows=100):
-    """A model whose every tensor tells which save it belongs to."""
-    rule = te.Adagrad(number + 1, initial_accumulator_value=number + 1)
-    model = nn.Sequential(te.Embedding(rows, 8, optimizer=rule), nn.Linear(8, 1))
-    for tensor in (model[0].weight, *model[1].parameters()):
-        nn.init.constant_(tensor, number)
-    return model
-
-
-def loaded_number(path, rows=100):
-    number = te.load(model := numbered(0.5, rows), path)
-    assert_same(snapshot(model), snapshot(numbered(number, rows)))
-    return number
-
-
-def top_level(url):
-    store, root = fsspec.core.url_to_fs(str(url))
-    return sorted(re.sub("-[0-9a-f]{16}$", "", Path(name).name) for name in store.ls(root, detail=False))
 
 
 def test_no_checkpoint_is_a_missing_file(url):
@@ -94,6 +85,99 @@ def test_what_is_not_a_folder_is_refused(tmp_path):
         with pytest.raises(ValueError, match="path is empty"):
             call(Model(), "")
     assert contents(tmp_path) == {"model.pt": b"mine"}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        Path("gs://bucket") / "run",
+        "s3:/bucket/run",
+        Path("simplecache::gs://bucket/run"),
+        Path("/a", "gs://bucket/run"),
+    ],
+    ids=str,
+)
+def test_a_url_that_lost_a_slash_is_refused(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (te.save, te.load):
+        with pytest.raises(ValueError, match=r"pass it as a str: '(gs|s3)://bucket/run'"):
+            call(Model(), path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_local_folder_may_still_have_a_colon_in_its_name(tmp_path):
+    for path in (tmp_path / "note:" / "12:30", f"file://{tmp_path}/gs:/bucket"):
+        te.save(numbered(1), path, 1)
+        assert loaded_number(path) == 1
+
+
+@pytest.mark.parametrize(("protocol", "extra"), [("s3", "s3"), ("gs", "gcs")])
+def test_a_missing_client_names_its_extra(protocol, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{extra}fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
+    with pytest.raises(ImportError, match=re.escape(f"pip install 'torch-tpu-embed[{extra}]'")):
+        te.save(Model(), f"{protocol}://bucket/run")
+
+
+def link_entries(source, target):
+    target.mkdir()
+    for entry in source.iterdir():
+        (target / entry.name).symlink_to(entry)
+
+
+COPIES = {
+    "ln -s": link_entries,
+    "cp -rs": lambda source, target: shutil.copytree(source, target, copy_function=os.symlink),
+    "cp -rl": lambda source, target: shutil.copytree(source, target, copy_function=os.link),
+}
+
+
+@pytest.mark.parametrize("form", ["{}", "file://{}", "dir://{0.name}::file://{0.parent}"])
+@pytest.mark.parametrize("kind", COPIES)
+def test_a_save_changes_nothing_through_a_link(kind, form, tmp_path):
+    te.save(numbered(1), tmp_path / "pretrained", 1)
+    before = contents(tmp_path / "pretrained")
+    COPIES[kind](tmp_path / "pretrained", tmp_path / "finetune")
+    path = form.format(tmp_path / "finetune")
+    assert loaded_number(path) == 1
+    te.save(numbered(2), path, 2)
+    assert contents(tmp_path / "pretrained") == before
+    assert (loaded_number(path), top_level(tmp_path / "finetune")) == (2, ["te-data", MANIFEST])
+
+
+def test_nor_does_a_store_that_has_links_and_no_rename(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_tpu_embed._checkpoint.folder.DiskFolder", Folder)
+    test_a_save_changes_nothing_through_a_link("ln -s", "{}", tmp_path)
+
+
+def test_a_cache_never_serves_an_old_manifest(url):
+    cached = f"simplecache::{url if '://' in url else 'file://' + url}"
+    for number in (1, 2):
+        te.save(numbered(number), url, number)
+        assert loaded_number(cached) == number
+
+
+def test_links_named_like_leftovers_go_and_their_targets_stay(tmp_path):
+    te.save(numbered(1), tmp_path / "other", 1)
+    before, (data,) = contents(tmp_path / "other"), tmp_path.glob("other/te-data-*")
+    (run := tmp_path / "run").mkdir()
+    for number, target in enumerate([data, data.parent, run, "nowhere", f"te-data-{4:016}"]):
+        (run / f"te-data-{number:016}").symlink_to(target)
+    (run / "mine").symlink_to(data)
+    te.save(numbered(2), run, 2)
+    assert contents(tmp_path / "other") == before
+    assert (loaded_number(run), top_level(run)) == (2, ["mine", "te-data", MANIFEST])
+
+
+def test_a_link_to_a_checkpoint_that_has_gone_is_not_a_first_start(tmp_path):
+    te.save(numbered(1), tmp_path / "pretrained", 1)
+    link_entries(tmp_path / "pretrained", tmp_path / "finetune")
+    (tmp_path / "latest").symlink_to("pretrained")
+    shutil.rmtree(tmp_path / "pretrained")
+    for name in ("finetune", "latest", "latest/best"):
+        assert_refused(numbered(0), tmp_path / name, ValueError, "is a link to .*pretrained.*, which does not exist")
+    te.save(numbered(2), tmp_path / "finetune", 2)
+    assert (loaded_number(tmp_path / "finetune"), top_level(tmp_path / "finetune")) == (2, ["te-data", MANIFEST])
 
 
 def test_table_names_never_become_paths(tmp_path):
@@ -252,3 +336,18 @@ def kill_saves(folder, kills):
 @pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_kill_9_leaves_the_old_or_the_new_checkpoint(kills, tmp_path):
     print(run_child(kill_saves, str(tmp_path), kills, OMP_NUM_THREADS="1"))
+
+
+def save_after_a_fork_dies_in_a_progress_bar(folder):
+    te.save(numbered(0), folder, 0)
+    lock = tqdm.get_lock()
+    if not (victim := os.fork()):
+        lock.acquire()
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(victim, 0)
+    te.save(numbered(1), folder, 1)
+    assert loaded_number(folder) == 1
+
+
+def test_a_fork_that_is_killed_in_a_progress_bar_holds_up_no_save_or_load(tmp_path):
+    run_child(save_after_a_fork_dies_in_a_progress_bar, str(tmp_path), timeout=120)

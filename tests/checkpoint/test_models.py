@@ -7,8 +7,8 @@ from torch import nn
 import torch_tpu_embed as te
 from tests.checkpoint.support import Model, Run, assert_refused, assert_same, contents, read_manifest, snapshot
 from tests.support.devices import Counters, sync
-from torch_tpu_embed._checkpoint import team
-from torch_tpu_embed._engine.storage import Storage
+from torch_tpu_embed._checkpoint import participants
+from torch_tpu_embed._core.table_rows import TableRows
 
 RULES = [te.SGD(), te.Adagrad(), te.AdagradMomentum(), te.Adam(), te.FTRL(0.1), te.RowwiseAdagrad()]
 
@@ -37,7 +37,7 @@ def test_every_rule_keeps_its_slots(rule, dtype, tmp_path):
 
 def test_no_table_is_read_whole(tmp_path, monkeypatch):
     model = Model()
-    monkeypatch.delattr(Storage, "read_all")
+    monkeypatch.delattr(TableRows, "read_all")
     te.save(model, tmp_path)
     te.load(model, tmp_path)
     assert max(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) < 3000
@@ -290,7 +290,7 @@ def test_checkpoints_stop_compiling_and_leave_the_step_alone(tmp_path):
 
 def test_progress_shows_only_when_the_work_is_long(tmp_path, capsys, monkeypatch):
     for seconds, shows in ((1e6, False), (0, True)):
-        monkeypatch.setattr(team, "_QUIET_SECONDS", seconds)
+        monkeypatch.setattr(participants, "_QUIET_SECONDS", seconds)
         te.save(Model(), tmp_path)
         te.load(Model(), tmp_path)
         printed = capsys.readouterr()

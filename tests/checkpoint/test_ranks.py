@@ -15,18 +15,20 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_tpu_embed as te
 from tests.checkpoint.support import Model, assert_refused, assert_same, contents, snapshot, use_small_pieces
 from tests.distributed import worlds
-from torch_tpu_embed._checkpoint.team import Team
+from tests.distributed.worlds import scenario
+from torch_tpu_embed._checkpoint.participants import ranks_of
 
 
 @contextlib.contextmanager
 def shared_folder():
     use_small_pieces()
-    team = Team(nn.Identity())
+    ranks = ranks_of(nn.Identity())
     with tempfile.TemporaryDirectory() as own:
-        yield Path(team.gather(own)[0])
-        team.gather(None)
+        yield Path(ranks.gather(own)[0])
+        ranks.gather(None)
 
 
+@scenario(["gloo2", "replicas4"])
 def sharded_tables_round_trip(world):
     with shared_folder() as folder:
         te.save(Model(**world.placement), folder, {"rank": world.rank})
@@ -35,6 +37,7 @@ def sharded_tables_round_trip(world):
         assert_same(snapshot(model), snapshot(Model(**world.alone)))
 
 
+@scenario(["gloo2"])
 def the_dense_state_is_that_of_rank_0(world):
     with shared_folder() as folder:
         for placement in (world.placement, {}):
@@ -45,6 +48,7 @@ def the_dense_state_is_that_of_rank_0(world):
             assert model.head.bias.eq(1).all()
 
 
+@scenario(["gloo2"])
 def ddp_and_bare_models_load_each_other(world):
     with shared_folder() as folder:
         te.save(DistributedDataParallel(Model(1, rules=False)), folder)
@@ -55,6 +59,7 @@ def ddp_and_bare_models_load_each_other(world):
         assert_same(snapshot(wrapped.module), snapshot(Model(3)))
 
 
+@scenario(["gloo2"])
 def a_group_of_one_saves_alone(world):
     with tempfile.TemporaryDirectory() as folder:
         if world.rank == 1:
@@ -62,11 +67,13 @@ def a_group_of_one_saves_alone(world):
             assert te.load(Model(**world.alone), folder) == "mine"
 
 
+@scenario(["gloo2"])
 def groups_of_different_sizes_are_refused(world):
     with shared_folder() as folder, pytest.raises(ValueError, match=r"groups of different sizes, \[1, 2\]"):
         te.save(nn.Sequential(Model(**world.placement), Model(**world.alone)), folder)
 
 
+@scenario(["gloo2"])
 def a_full_disk_on_one_rank_stops_all(world):
     with shared_folder() as folder:
         te.save(Model(**world.placement), folder)
@@ -83,6 +90,7 @@ def a_full_disk_on_one_rank_stops_all(world):
             assert contents(folder) == before
 
 
+@scenario(["gloo2"])
 def bad_arguments_on_one_rank_stop_all(world):
     with shared_folder() as folder:
         model = Model(**world.placement)
@@ -95,6 +103,7 @@ def bad_arguments_on_one_rank_stop_all(world):
         assert world.rank or not contents(folder / "0")
 
 
+@scenario(["gloo2"])
 def ranks_must_load_the_same_checkpoint(world):
     with shared_folder() as folder:
         model = Model(**world.placement)
@@ -104,6 +113,7 @@ def ranks_must_load_the_same_checkpoint(world):
         assert_refused(model, folder / str(world.rank), ValueError, "different checkpoints")
 
 
+@scenario(["gloo2"])
 def damage_that_one_rank_finds_stops_all(world):
     with shared_folder() as folder:
         te.save(Model(**world.placement), folder)
@@ -113,23 +123,6 @@ def damage_that_one_rank_finds_stops_all(world):
         assert_refused(Model(1, **world.placement), folder, ValueError, f"{file.name} does not match its checksum")
 
 
-SCENARIOS = [
-    sharded_tables_round_trip,
-    the_dense_state_is_that_of_rank_0,
-    ddp_and_bare_models_load_each_other,
-    a_group_of_one_saves_alone,
-    groups_of_different_sizes_are_refused,
-    a_full_disk_on_one_rank_stops_all,
-    bad_arguments_on_one_rank_stop_all,
-    ranks_must_load_the_same_checkpoint,
-    damage_that_one_rank_finds_stops_all,
-]
-
-
-def test_on_gloo():
-    worlds.check(worlds.gloo, 2, SCENARIOS)
-
-
-@pytest.mark.xla
-def test_on_xla_replicas():
-    worlds.check(worlds.replicas, 4, [sharded_tables_round_trip])
+@pytest.mark.parametrize("case", worlds.cases(globals()))
+def test_scenario(case, check_scenario):
+    check_scenario(case)

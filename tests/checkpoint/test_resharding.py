@@ -17,10 +17,10 @@ import torch_tpu_embed as te
 from tests.checkpoint.support import Model, Run, assert_same, read_manifest, snapshot, use_small_pieces
 from tests.distributed.worlds import LOOPBACK, make_mesh
 from tests.support.devices import Counters, run_child, sync
-from torch_tpu_embed._checkpoint import saving, team
 from torch_tpu_embed._checkpoint.chunks import ChunkReader, ChunkWriter
 from torch_tpu_embed._checkpoint.folder import open_folder
 from torch_tpu_embed._checkpoint.manifest import Array, Manifest
+from torch_tpu_embed._xla import adapter
 
 STEPS = 2
 
@@ -96,6 +96,14 @@ def test_training_moves_between_groups_of_ranks(tmp_path):
 
 
 @pytest.mark.xla
+def test_training_moves_to_a_mesh_and_back(tmp_path):
+    Run(Model()).train(STEPS).save(folder := str(tmp_path / "run"))
+    mesh_leg(folder, 2)
+    assert_as_if_never_stopped(folder, 2)
+
+
+@pytest.mark.xla
+@pytest.mark.exhaustive
 def test_saved_on_two_devices_and_resumed_on_one_or_four(tmp_path):
     Run(Model()).train(STEPS).save(folder := str(tmp_path / "run"))
     mesh_leg(folder, 2)
@@ -129,7 +137,7 @@ def _host(rank, folder):
 
     torch_xla.runtime.use_spmd()
     use_small_pieces()
-    team.spmd_hosts = saving.spmd_hosts = lambda: 2
+    adapter.spmd_host_count = lambda: 2
     model = te.Embedding(75, 4, optimizer=te.Adagrad(), mesh=make_mesh(2))
     with pytest.raises(RuntimeError, match="need a process group to share a checkpoint"):
         te.save(model, folder)

@@ -8,6 +8,7 @@ from torch import nn
 
 import torch_tpu_embed as te
 from tests.distributed.twins import close, values
+from tests.distributed.worlds import EVERYWHERE, MESH, REPLICAS, scenario
 
 ROWS, DIM, RATE = 11, 3, 0.1
 
@@ -64,21 +65,25 @@ def _weighted_bags(world, where, size=7):
     _compare(world, _bag(mode="sum"), lambda samples: [take(samples), None, take(samples) / 4 - 1], where)
 
 
+@scenario(EVERYWHERE, sampled_in=["gloo4", "mesh4"])
 def host_ids(world):
     _embedding(world, "cpu")
     _offset_bags(world, "cpu", "mean")
 
 
+@scenario(EVERYWHERE)
 def host_ids_with_max_and_learned_weights(world):
     _offset_bags(world, "cpu", "max")
     _weighted_bags(world, "cpu")
 
 
+@scenario(MESH + REPLICAS)
 def device_ids(world):
     _embedding(world, world.device)
     _offset_bags(world, world.device, "mean")
 
 
+@scenario(MESH + REPLICAS)
 def device_ids_with_max_and_learned_weights(world):
     _offset_bags(world, world.device, "max")
     _weighted_bags(world, world.device)
@@ -91,18 +96,22 @@ def _tiny_batches(world, where):
     _offset_bags(world, where, "max", 1)
 
 
+@scenario(EVERYWHERE)
 def tiny_batches_of_host_ids(world):
     _tiny_batches(world, "cpu")
 
 
+@scenario(MESH + REPLICAS)
 def tiny_batches_of_device_ids(world):
     _tiny_batches(world, world.device)
 
 
+@scenario(MESH + REPLICAS, sampled_in=["mesh4"])
 def empty_device_ids(world):
     _embedding(world, world.device, 0)
 
 
+@scenario(EVERYWHERE)
 def bad_ids_on_one_rank_raise_on_all(world):
     ids = torch.tensor([[1, ROWS if world.rank == world.ranks - 1 else 2]])
     for mode in ("sum", "max"):
@@ -113,6 +122,7 @@ def bad_ids_on_one_rank_raise_on_all(world):
             bag(torch.tensor([1, 2]), torch.tensor([0, 1 if world.rank else 5]))
 
 
+@scenario(MESH + REPLICAS)
 def bad_device_id_on_one_rank_raises_on_all(world):
     module = te.Embedding(ROWS, DIM, _weight=values(ROWS, DIM), optimizer=te.SGD(), **world.placement)
     is_bad = world.rank == world.ranks - 1
@@ -124,22 +134,7 @@ def bad_device_id_on_one_rank_raises_on_all(world):
     close(module.state_dict()["weight"], values(ROWS, DIM))
 
 
+@scenario(EVERYWHERE)
 def padding_row_starts_at_zero(world):
     weight = te.Embedding(ROWS, DIM, padding_idx=5, optimizer=te.SGD(), **world.placement).state_dict()["weight"]
     assert (weight == 0).all(1).tolist() == [row == 5 for row in range(ROWS)]
-
-
-ALL = [
-    host_ids,
-    host_ids_with_max_and_learned_weights,
-    tiny_batches_of_host_ids,
-    bad_ids_on_one_rank_raise_on_all,
-    padding_row_starts_at_zero,
-]
-ON_XLA = [
-    device_ids,
-    tiny_batches_of_device_ids,
-    empty_device_ids,
-    device_ids_with_max_and_learned_weights,
-    bad_device_id_on_one_rank_raises_on_all,
-]

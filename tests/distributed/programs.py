@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import torch_tpu_embed as te
+from tests.distributed.worlds import MESH, REPLICAS, scenario
 from tests.support.devices import Counters
 
 _ARRAY = re.compile(r"\b(?:[suf]|bf)(\d+)\[([\d,]*)\]")
@@ -68,6 +69,7 @@ def _ragged(world, random, rows, size=64, longest=8):
     return [te.Ragged.from_lengths(random.integers(rows, size=lengths.sum()), lengths)] * 2
 
 
+@scenario(MESH, sampled_in=["mesh2"])
 def compiles_stop_and_nothing_falls_back(world):
     embedding, random = _embedding(world, 5000), np.random.default_rng(world.rank)
     optimizer = te.EmbeddingOptimizer(embedding)
@@ -82,6 +84,7 @@ def compiles_stop_and_nothing_falls_back(world):
     assert (later.compiles, later.executions, later.fallbacks) == (0, 10, [])
 
 
+@scenario(MESH + REPLICAS, sampled_in=["mesh2"])
 def no_shard_is_copied_and_traffic_ignores_table_size(world):
     traffic = []
     for rows in (160_000, 1_600_000):
@@ -95,6 +98,7 @@ def no_shard_is_copied_and_traffic_ignores_table_size(world):
     assert {name for name, _ in traffic[0]} == {"all-to-all"}
 
 
+@scenario(MESH + REPLICAS, sampled_in=["mesh2"])
 def no_table_is_gathered_with_more_ids_than_rows(world):
     """The ids cover a corner of the table, so that the rows they ask for are told apart from the table."""
     rows, ids = 160_000, np.arange(192_000).reshape(64, -1) % 500
@@ -106,6 +110,7 @@ def no_table_is_gathered_with_more_ids_than_rows(world):
     assert programs.largest("copy") < _shard_bytes(world, rows)
 
 
+@scenario(MESH, sampled_in=["mesh2"])
 def device_ids_copy_no_shard_and_stop_compiling(world):
     module = te.EmbeddingBag(400_000, DIM, optimizer=te.Adagrad(0.1), **world.placement)
     optimizer, programs, first = te.EmbeddingOptimizer(module), Programs(), Counters()
@@ -119,18 +124,10 @@ def device_ids_copy_no_shard_and_stop_compiling(world):
     assert max(size for _, size in programs.collectives()) <= 64 * world.ranks * DIM * 4
 
 
+@scenario(MESH, sampled_in=["mesh2"])
 def no_device_holds_a_table_while_it_is_made_or_loaded(world):
     rows, programs = 1_200_001, Programs()
     module = te.Embedding(rows, DIM, optimizer=te.Adagrad(0.1), **world.placement)
     module.load_state_dict({"weight": torch.ones(1, DIM).expand(rows, DIM)})
     assert programs.largest() < 1.01 * _shard_bytes(world, rows)
     assert programs.collectives() == []
-
-
-ANY_XLA = [no_shard_is_copied_and_traffic_ignores_table_size, no_table_is_gathered_with_more_ids_than_rows]
-ALL = [
-    *ANY_XLA,
-    compiles_stop_and_nothing_falls_back,
-    device_ids_copy_no_shard_and_stop_compiling,
-    no_device_holds_a_table_while_it_is_made_or_loaded,
-]

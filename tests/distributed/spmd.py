@@ -10,7 +10,7 @@ import torch
 import torch_tpu_embed as te
 from tests.distributed.groups import batch, close_models, sharded_and_stock
 from tests.distributed.twins import Twins, close, stacked_features, table, values
-from tests.distributed.worlds import make_mesh
+from tests.distributed.worlds import MESH, make_mesh, scenario
 
 
 def _train_model(world, wrap=lambda step: step, place=lambda ids: ids):
@@ -35,6 +35,7 @@ def _train_model(world, wrap=lambda step: step, place=lambda ids: ids):
     close_models(model, stock)
 
 
+@scenario(MESH, sampled_in=["mesh4"])
 def dense_head_with_ids_sharded_by_batch(world):
     from torch_xla.distributed.spmd import mark_sharding
 
@@ -42,6 +43,7 @@ def dense_head_with_ids_sharded_by_batch(world):
     _train_model(world, place=lambda ids: mark_sharding(ids.to("xla"), mesh, ("data", None)).global_tensor)
 
 
+@scenario(MESH)
 def flat_ids_and_gradients_keep_their_own_sharding(world):
     from torch_xla.distributed.spmd import mark_sharding
 
@@ -55,12 +57,14 @@ def flat_ids_and_gradients_keep_their_own_sharding(world):
     close(module.state_dict()["weight"], values(11, 4) - (torch.arange(11) < 8).float()[:, None])
 
 
+@scenario(MESH)
 def compiled_step(world):
     import torch_xla
 
     _train_model(world, wrap=lambda step: torch_xla.compile(step, full_graph=True))
 
 
+@scenario(MESH)
 def eager_mode(world):
     import torch_xla.experimental
 
@@ -74,12 +78,14 @@ def eager_mode(world):
         twins.check()
 
 
+@scenario(MESH)
 def unsharded_tables_under_spmd(world):
     unsharded = copy.copy(world)
     unsharded.placement = {"device": "xla"}
     _train_model(unsharded)
 
 
+@scenario(MESH)
 def mesh_in_another_device_order(world):
     from torch_xla.distributed.spmd import Mesh
 
@@ -88,6 +94,7 @@ def mesh_in_another_device_order(world):
     _train_model(permuted)
 
 
+@scenario(MESH)
 def device_loader(world):
     from torch_xla.distributed.parallel_loader import MpDeviceLoader
     from torch_xla.distributed.spmd import ShardingSpec
@@ -105,6 +112,7 @@ def device_loader(world):
     twins.check()
 
 
+@scenario(MESH)
 def reading_in_the_middle_of_a_step(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     bags = twins.bags(8)
@@ -122,6 +130,7 @@ def reading_in_the_middle_of_a_step(world):
     twins.check()
 
 
+@scenario(MESH)
 def steps_with_no_sync_between_them(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     for _ in range(2):
@@ -131,9 +140,10 @@ def steps_with_no_sync_between_them(world):
     twins.check()
 
 
+@scenario(MESH, sampled_in=["mesh4"])
 def errors_that_are_kept_across_a_sync(world):
     """A traceback holds the frames that it passed, and so would hold their manually sharded tensors."""
-    from torch_tpu_embed._backends import ops
+    from torch_tpu_embed._xla import ops
 
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     features, weights = twins.inputs(twins.bags(8))
@@ -156,6 +166,7 @@ def errors_that_are_kept_across_a_sync(world):
     twins.check()
 
 
+@scenario(MESH, sampled_in=["mesh4"])
 def outputs_can_be_changed_in_place(world):
     module = te.EmbeddingBag(11, 4, _weight=values(11, 4), optimizer=te.SGD(1.0), **world.placement)
     optimizer = te.EmbeddingOptimizer(module)
@@ -168,25 +179,10 @@ def outputs_can_be_changed_in_place(world):
     close(module.state_dict()["weight"], values(11, 4))
 
 
+@scenario(MESH)
 def tables_stay_on_their_mesh(world):
     embedding = te.TPUEmbedding(te.FeatureConfig(table("t", 9)), te.SGD(), mesh=world.placement["mesh"])
     with pytest.raises(ValueError, match="Tables on a mesh live on 'xla'"):
         embedding.cpu()
     for module in (embedding.to("xla"), pickle.loads(pickle.dumps(embedding))):
         close(module(torch.arange(9)), values(9, 4))
-
-
-ALL = [
-    dense_head_with_ids_sharded_by_batch,
-    flat_ids_and_gradients_keep_their_own_sharding,
-    compiled_step,
-    unsharded_tables_under_spmd,
-    device_loader,
-    reading_in_the_middle_of_a_step,
-    steps_with_no_sync_between_them,
-    outputs_can_be_changed_in_place,
-    tables_stay_on_their_mesh,
-    mesh_in_another_device_order,
-    eager_mode,
-    errors_that_are_kept_across_a_sync,
-]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import torch_tpu_embed as te
 from tests.distributed.worlds import LOOPBACK, make_mesh
 from tests.support.devices import ROOT
-from torch_tpu_embed._backends.rows import request_rows
+from torch_tpu_embed._core.kernels import request_rows
 from torch_tpu_embed._inputs.bags import Bags
 from torch_tpu_embed._inputs.entries import stack_bags
 from torch_tpu_embed._plan import NO_ROW, RowMap

@@ -8,6 +8,7 @@ import torch
 
 import torch_tpu_embed as te
 from tests.distributed.twins import COMBINERS, RULES, Twins, close, close_state, stacked_features, table, values
+from tests.distributed.worlds import EVERYWHERE, GLOO, MESH, scenario
 
 
 def _features(pairs):
@@ -15,12 +16,14 @@ def _features(pairs):
     return {one.name: te.FeatureConfig(one) for one in tables}
 
 
+@scenario(EVERYWHERE, sampled_in=["mesh4"])
 def every_rule(world):
     twins = Twins(world, _features(zip(RULES, itertools.cycle(COMBINERS))))
     twins.train(twins.bags(8), twins.bags(8))
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def every_rule_combiner_way_and_reduction(world):
     for rule, reduction in itertools.product(RULES, ["mean", "sum"]):
         twins = Twins(world, stacked_features(), rule, reduction)
@@ -29,18 +32,21 @@ def every_rule_combiner_way_and_reduction(world):
         twins.check()
 
 
+@scenario(EVERYWHERE, sampled_in=["gloo4", "mesh4", "replicas4"])
 def short_last_batch(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     twins.train(twins.bags(8), twins.bags(8), twins.bags(3))
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def tensorflow_way_with_summed_gradients(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1), "sum")
     twins.train_by_queue(twins.bags(8), twins.bags(8))
     twins.check()
 
 
+@scenario(EVERYWHERE, sampled_in=["mesh2"])
 def hot_id_and_empty_bags(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     hot = {name: [[feature.table.vocabulary_size - 1] * 3] * 8 for name, feature in twins.features.items()}
@@ -49,12 +55,14 @@ def hot_id_and_empty_bags(world):
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def no_samples(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     twins.train(twins.bags(0), twins.bags(1), {**twins.bags(8), "flag": []})
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def dense_ids(world):
     items = table("items", 37)
     twins = Twins(world, [te.FeatureConfig(items), te.FeatureConfig(items)], te.Adagrad(0.1), "sum")
@@ -67,12 +75,14 @@ def dense_ids(world):
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def bfloat16(world):
     twins = Twins(world, stacked_features(dtype=torch.bfloat16), te.Adagrad(0.1), tolerance=2e-3)
     twins.train(twins.bags(8), twins.bags(8))
     twins.check()
 
 
+@scenario(EVERYWHERE, sampled_in=["mesh4"])
 def two_lookups_and_two_backwards_in_a_step(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     for _ in range(2):
@@ -82,6 +92,7 @@ def two_lookups_and_two_backwards_in_a_step(world):
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def one_frozen_table_of_a_stack(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1, weight_decay_factor=0.1))
     for module in (twins.sharded, twins.plain):
@@ -91,6 +102,7 @@ def one_frozen_table_of_a_stack(world):
     assert torch.equal(twins.sharded.state_dict()["tables.tags.weight"], values(3, 4))
 
 
+@scenario(EVERYWHERE)
 def clipped_norm(world):
     twins = Twins(world, stacked_features(), te.SGD(0.5))
     for sync in (lambda: None, world.sync):
@@ -103,6 +115,7 @@ def clipped_norm(world):
     twins.check()
 
 
+@scenario(EVERYWHERE, sampled_in=["replicas4"])
 def infinite_gradient_reaches_only_its_rows(world):
     embedding = te.TPUEmbedding(te.FeatureConfig(table("t", 8, 1)), te.SGD(1.0), **world.placement)
     own = world.share(8)
@@ -114,6 +127,7 @@ def infinite_gradient_reaches_only_its_rows(world):
     close(after, torch.cat([torch.tensor([[-torch.inf]]), values(8, 1)[1:]]).flip(0)[own])
 
 
+@scenario(EVERYWHERE, sampled_in=["mesh2"])
 def mean_of_a_bag_that_spans_shards(world):
     config = te.TableConfig(6, 1, torch.full((6, 1), 2.0))
     output = te.TPUEmbedding(te.FeatureConfig(config), te.SGD(), **world.placement)(torch.tensor([[0, 1]]))
@@ -121,6 +135,7 @@ def mean_of_a_bag_that_spans_shards(world):
     assert output.tolist() == [[2.0]]
 
 
+@scenario(EVERYWHERE, sampled_in=["gloo4"])
 def state_dicts_move_between_shardings(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     twins.plain(*twins.inputs(twins.bags(8), True))["weighted"].sum().backward()
@@ -131,6 +146,7 @@ def state_dicts_move_between_shardings(world):
     twins.check()
 
 
+@scenario(EVERYWHERE)
 def deepcopy_is_independent(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     twins.train(twins.bags(8))
@@ -142,6 +158,7 @@ def deepcopy_is_independent(world):
     assert not torch.equal(*(module.state_dict()["tables.items.weight"] for module in (before[0], twins.sharded)))
 
 
+@scenario(EVERYWHERE)
 def meta_construction_and_casting(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1), tolerance=2e-3)
     twins.sharded = te.TPUEmbedding(twins.features, te.Adagrad(0.1), **{**world.placement, "device": "meta"})
@@ -152,6 +169,7 @@ def meta_construction_and_casting(world):
     twins.check()
 
 
+@scenario(GLOO + MESH)  # Replicas that are threads share the random generator and the warning filters.
 def same_seed_gives_the_same_table(world):
     def make(**placement):
         torch.manual_seed(1)
@@ -161,6 +179,7 @@ def same_seed_gives_the_same_table(world):
     close_state(make(**world.placement), make(**world.alone), tolerance=0)
 
 
+@scenario(EVERYWHERE)
 def weight_reads_and_writes_but_does_not_train(world):
     module = te.Embedding(11, 4, _weight=values(11, 4), optimizer=te.SGD(), **world.placement)
     te.EmbeddingOptimizer(module)
@@ -174,6 +193,7 @@ def weight_reads_and_writes_but_does_not_train(world):
         module.weight.square().sum().backward()
 
 
+@scenario(EVERYWHERE, sampled_in=["gloo4", "replicas4"])
 def bad_input_on_one_rank_raises_on_all(world):
     twins = Twins(world, stacked_features(), te.Adagrad(0.1))
     bad = twins.bags(8)
@@ -188,6 +208,7 @@ def bad_input_on_one_rank_raises_on_all(world):
     twins.check()
 
 
+@scenario(GLOO + MESH)  # Replicas that are threads share the random generator and the warning filters.
 def table_with_no_rule_warns_and_stays_whole(world):
     features = [te.FeatureConfig(table("dense", 5)), te.FeatureConfig(table("sharded", 9, rule=te.SGD()))]
     with pytest.warns(UserWarning, match=r"\['dense'\] have no update rule"):
@@ -197,24 +218,3 @@ def table_with_no_rule_warns_and_stays_whole(world):
     optimizer.step()
     world.sync()
     close(embedding.tables["dense"].weight.grad, torch.tensor([0.0, 2, 0, 1, 0])[:, None].expand(5, 4))
-
-
-CORE = [every_rule, short_last_batch, hot_id_and_empty_bags]
-REST = [
-    tensorflow_way_with_summed_gradients,
-    no_samples,
-    dense_ids,
-    bfloat16,
-    two_lookups_and_two_backwards_in_a_step,
-    one_frozen_table_of_a_stack,
-    clipped_norm,
-    infinite_gradient_reaches_only_its_rows,
-    mean_of_a_bag_that_spans_shards,
-    state_dicts_move_between_shardings,
-    deepcopy_is_independent,
-    meta_construction_and_casting,
-    weight_reads_and_writes_but_does_not_train,
-    bad_input_on_one_rank_raises_on_all,
-]
-# Replicas that are threads share torch's random generator and Python's warning filters.
-ONE_THREAD = [same_seed_gives_the_same_table, table_with_no_rule_warns_and_stays_whole]

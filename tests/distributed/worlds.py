@@ -7,6 +7,8 @@ import dataclasses
 import datetime
 import gc
 import importlib
+import inspect
+import itertools
 import json
 import os
 import sys
@@ -15,6 +17,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -25,6 +28,19 @@ from tests.support import devices
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TIMEOUT = datetime.timedelta(seconds=120)
+
+GLOO, MESH, REPLICAS = ["gloo2", "gloo4"], ["mesh2", "mesh4", "mesh8"], ["replicas4"]
+EVERYWHERE = GLOO + MESH + REPLICAS
+
+
+def scenario(worlds, sampled_in=()):
+    """Says where a function runs. Every world but the quickest, `gloo2`, is `exhaustive` unless `sampled_in`."""
+
+    def mark(function):
+        function.is_exhaustive_in = {world: world not in ("gloo2", *sampled_in) for world in worlds}
+        return function
+
+    return mark
 
 
 @dataclasses.dataclass
@@ -85,6 +101,7 @@ def gloo(shards, names, folder):
     for name in names:
         importlib.import_module(name.split(":")[0])
     importlib.import_module("torch._dynamo")  # once, instead of by every rank's first optimizer
+    gc.freeze()  # A rank's collections would otherwise copy every page of the imported modules.
     torch.multiprocessing.start_processes(_gloo_rank, (shards, names, folder), shards, start_method="fork")
 
 
@@ -188,13 +205,45 @@ def _failures(launch, shards, names):
     return [dict(map(json.loads, lines)) for lines in files], death
 
 
-def check(launch, shards, scenarios):
-    """Runs `scenarios` in one child, and fails with each one that failed on some rank."""
-    names = tuple(map(_name, scenarios))
-    ranks, death = _failures(launch, shards, names)
-    problems = {name: failure for rank in ranks for name, failure in rank.items() if failure}
-    if death:
-        problems[next((name for name in names if not ranks or name not in ranks[0]), "the exit")] = death
-    if problems:
-        pytest.fail("\n".join(f"{name} failed:\n{failure}" for name, failure in problems.items()), pytrace=False)
-    assert [tuple(rank) for rank in ranks] == [names] * (1 if launch is mesh else shards)
+class Case(NamedTuple):
+    world: str
+    name: str
+    batch: str  # Cases of one world and batch share a child process.
+
+
+def cases(*namespaces):
+    """A pytest parameter for each scenario in the namespaces, and each of its worlds."""
+    functions = dict.fromkeys(one for names in namespaces for one in names.values() if inspect.isfunction(one))
+    parameters = []
+    for world, function in itertools.product(EVERYWHERE, functions):
+        if (is_exhaustive := getattr(function, "is_exhaustive_in", {}).get(world)) is not None:
+            marks = [pytest.mark.xla] * (world not in GLOO) + [pytest.mark.exhaustive] * is_exhaustive
+            case = Case(world, _name(function), function.__module__ if is_exhaustive else "")
+            parameters.append(pytest.param(case, marks=marks, id=f"{world}-{function.__name__}"))
+    return parameters
+
+
+class Results:
+    """The first case of a batch to be checked runs all of that batch's selected cases."""
+
+    def __init__(self, selected):
+        self._selected, self._failures = selected, {}
+
+    def check(self, case):
+        while case not in self._failures:
+            same_batch = (one for one in self._selected if (one.world, one.batch) == (case.world, case.batch))
+            self._run([one for one in same_batch if one not in self._failures])
+        if failure := self._failures[case]:
+            pytest.fail(failure, pytrace=False)
+
+    def _run(self, batch):
+        """If the child dies, the case that it was in fails, and those after it are left for another child."""
+        kind, shards = batch[0].world[:-1], int(batch[0].world[-1])
+        ranks, death = _failures(globals()[kind], shards, tuple(case.name for case in batch))
+        for case in batch:
+            reports = [rank[case.name] for rank in ranks if case.name in rank]
+            self._failures[case] = max(reports, default="")
+            if len(reports) < (1 if kind == "mesh" else shards):
+                self._failures[case] += f"Not every rank finished. {death}"
+                return
+        self._failures[batch[-1]] += death

@@ -16,7 +16,7 @@ def test_deduplication_equals_unique_at_any_table_size(size, shards, seed):
     rng, row_map = np.random.default_rng(seed), RowMap((size,), shards)
     ids = rng.choice([0, size - 1, *rng.integers(size, size=50)], 200)
     (entries,) = stack_bags(row_map, [0], [Bags(ids, None, None, (200,))], 1).parts
-    assert np.array_equal(entries.keys // row_map.rows + entries.keys % row_map.rows * shards, ids)
-    distinct, counts = np.unique(entries.keys, return_counts=True)
-    assert np.array_equal(entries.distinct, distinct) and np.array_equal(np.diff(entries.starts), counts)
-    assert np.array_equal(entries.order, np.argsort(entries.keys, kind="stable"))
+    assert np.array_equal(entries.addresses // row_map.rows + entries.addresses % row_map.rows * shards, ids)
+    distinct, counts = np.unique(entries.addresses, return_counts=True)
+    assert np.array_equal(entries.distinct, distinct) and np.array_equal(np.diff(entries.order_splits), counts)
+    assert np.array_equal(entries.order, np.argsort(entries.addresses, kind="stable"))

@@ -82,7 +82,7 @@ def compare(step, rule=None, steps=2, model=None, **placement):
 @contextlib.contextmanager
 def small_hardware(distinct):
     """Emulates a two-core chip that takes only so many distinct rows in a partition."""
-    from torch_tpu_embed._backends.sparsecore import choice, generations
+    from torch_tpu_embed._xla.sparsecore import choice, generations
 
     token = choice._target.set(generations.V6E._replace(narrow_distinct=distinct))
     try:

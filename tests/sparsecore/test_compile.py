@@ -6,8 +6,8 @@ import pytest
 import torch_tpu_embed as te
 from tests.sparsecore import support
 from tests.support.devices import run_child
-from torch_tpu_embed._backends.sparsecore.generations import MAX_DIM, MAX_IDS, MAX_SAMPLES, generation_named
 from torch_tpu_embed._tpu import child, compiler, launch
+from torch_tpu_embed._xla.sparsecore.generations import MAX_DIM, MAX_IDS, MAX_SAMPLES, generation_named
 
 pytestmark = pytest.mark.tpu_compiler
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torch_tpu_embed._backends.sparsecore import csr
 from torch_tpu_embed._inputs.bags import Bags
 from torch_tpu_embed._inputs.entries import stack_bags
 from torch_tpu_embed._plan import RowMap
+from torch_tpu_embed._xla.sparsecore import csr
 
 SAMPLES = 8  # on each core
 

@@ -14,7 +14,9 @@ from tests.sparsecore import support
 from tests.sparsecore.support import compare, make_batch, make_model, one_step
 from tests.support import golden
 from tests.support.devices import Counters, run_child, sync
-from torch_tpu_embed._backends import base, sparsecore
+from torch_tpu_embed._core import transfer
+from torch_tpu_embed._nn.tpu_embedding import binding_of
+from torch_tpu_embed._xla import sparsecore
 
 pytestmark = [pytest.mark.xla, pytest.mark.filterwarnings(support.QUIET)]
 
@@ -54,7 +56,7 @@ def test_awkward_steps_equal_the_plain_backend(step):
 
 @pytest.mark.parametrize("dim", [1, 50, 136])
 def test_any_width_works_in_many_blocks(dim, monkeypatch):
-    monkeypatch.setattr(base, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(transfer, "BLOCK_BYTES", 1)
     compare(one_step, model={"dim": dim}, steps=1)
 
 
@@ -67,7 +69,7 @@ def test_a_batch_over_the_limit_is_split_and_steps_each_row_once():
         compare(split_step, support.RULES[-1], steps=3)
         model = make_model(te.SGD(), **ON_CORES)
     split_step(model, te.EmbeddingOptimizer(model), 0)
-    assert min(model._engine.backends[0]._pass_counts.values()) > 2
+    assert min(binding_of(model).table_set.stacks[0]._pass_counts.values()) > 2
 
 
 def test_a_non_finite_gradient_reaches_only_its_rows():
@@ -167,7 +169,7 @@ def on_four_devices(lookups, steps, folder):
         make_model(te.SGD(), mesh=support.mesh_of_all_devices([0, 2, 1, 3]), **ON_CORES)
 
 
-@pytest.mark.parametrize("strides", [(11, 3), pytest.param((1, 1), marks=pytest.mark.exhaustive)], ids=["some", "all"])
+@pytest.mark.parametrize("strides", [(23, 7), pytest.param((1, 1), marks=pytest.mark.exhaustive)], ids=["some", "all"])
 def test_four_devices(strides, tmp_path):
     run_child(on_four_devices, *strides, str(tmp_path), devices=4)
 
@@ -182,7 +184,7 @@ def train_and_list_copies(folder):
     for step in (one_step, support.several_backwards, support.different_rates):
         step(model, optimizer, 0)
         sync()
-    size = model._engine.backends[0].buffers[0].tensor.numel()
+    size = binding_of(model).table_set.stacks[0].store.tensors()[0].numel()
     programs = [path.read_text() for path in Path(folder).glob("*cpu_after_optimizations.txt")]
     assert sum(" sort(" in program for program in programs) == 4  # different rates take two
     for shape in re.findall(r"= f32\[([\d,]+)\]\S* copy\(", "\n".join(programs)):

@@ -5,10 +5,10 @@ import torch
 
 import torch_tpu_embed as te
 from tests.sparsecore import support
-from torch_tpu_embed._backends import sparsecore
-from torch_tpu_embed._backends.sparsecore import choice
-from torch_tpu_embed._backends.sparsecore.emulation import Emulation
-from torch_tpu_embed._backends.sparsecore.generations import V5P
+from torch_tpu_embed._xla import sparsecore
+from torch_tpu_embed._xla.sparsecore import choice
+from torch_tpu_embed._xla.sparsecore.emulation import Emulation
+from torch_tpu_embed._xla.sparsecore.generations import V5P
 
 pytestmark = pytest.mark.xla
 
@@ -44,7 +44,7 @@ class GivesNan(Emulation):
 
 
 def make_with(kernels, monkeypatch):
-    monkeypatch.setattr(choice, "_ops_here", lambda: (V5P, kernels))
+    monkeypatch.setattr(choice, "_ops_here", lambda exchange: (V5P, kernels))
     return support.make_model(support.RULES[-1], backend="sparsecore")
 
 
@@ -64,7 +64,7 @@ def test_wrong_ops_are_refused_every_time(kernels, culprit, monkeypatch):
 
 
 def test_the_self_check_fails_too(monkeypatch):
-    monkeypatch.setattr(choice, "_ops_here", lambda: (V5P, OtherTableLayout))
+    monkeypatch.setattr(choice, "_ops_here", lambda exchange: (V5P, OtherTableLayout))
     with pytest.raises(RuntimeError, match="failed their first-use check"):
         sparsecore.self_check(torch.device("xla"))
 

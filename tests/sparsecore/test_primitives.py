@@ -10,21 +10,22 @@ import torch
 
 import torch_tpu_embed as te
 from tests.sparsecore import support
-from torch_tpu_embed._backends.sparsecore.csr import Limits
+from torch_tpu_embed._rules import Formula
+from torch_tpu_embed._xla.sparsecore.csr import Limits
 
 
 @pytest.fixture
 def primitives():
     pytest.importorskip("jax_tpu_embedding")
-    return importlib.import_module("torch_tpu_embed._backends.sparsecore.primitives")
+    return importlib.import_module("torch_tpu_embed._xla.sparsecore.primitives")
 
 
 @pytest.mark.parametrize("rule", support.RULES, ids=range(len(support.RULES)))
 def test_the_op_is_given_the_rule_itself(rule, primitives):
     gradient, row, slot, rate = torch.randn(50, 8), 2 * torch.randn(50, 8), torch.rand(50, 8), torch.rand(50, 1)
     slots = (slot,) if isinstance(rule, te.Adagrad) else ()
-    weights, new_slots = rule._apply(row, slots, gradient, rate)
-    actual = primitives.step(rule, *(one.numpy() for one in (gradient, row, *slots, rate)))
+    weights, new_slots = Formula.of(rule).step(row, slots, gradient, rate)
+    actual = primitives.step(Formula.of(rule), *(one.numpy() for one in (gradient, row, *slots, rate)))
     np.testing.assert_allclose(actual, [one.numpy() for one in (weights, *new_slots)], rtol=1e-5, atol=1e-6)
 
 
@@ -54,7 +55,7 @@ def test_the_custom_call_is_that_of_jax_tpu_embedding(primitives):
     table, gradient = np.zeros((64, 8), np.float32), np.zeros((32, 8), np.float32)
 
     def ours(csr, weights, slot, gradient, rate):
-        return primitives.update(csr, Limits(24, 16, 48), te.Adagrad(), gradient, rate, slot, weights)
+        return primitives.update(csr, Limits(24, 16, 48), Formula.of(te.Adagrad()), gradient, rate, slot, weights)
 
     def theirs(csr, *operands):
         return reference.tpu_sparse_dense_matmul_grad_with_adagrad_primitive.bind(

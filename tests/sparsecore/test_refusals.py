@@ -11,7 +11,7 @@ import torch_tpu_embed as te
 from tests.sparsecore import support
 from tests.sparsecore.support import loss_of, make_batch, make_model, state_of
 from tests.support.devices import Counters, sync
-from torch_tpu_embed._backends import sparsecore
+from torch_tpu_embed._xla import adapter, sparsecore
 
 pytestmark = pytest.mark.filterwarnings(support.QUIET)
 
@@ -44,6 +44,24 @@ def test_unsupported_tables(arguments, message):
 def test_generations_without_the_ops(generation):
     with pytest.raises(ValueError, match=f"v5p or v6e TPU, not {generation}"):
         sparsecore.cores_per_chip(generation)
+
+
+@pytest.mark.xla
+def test_the_real_ops_need_a_mesh_where_there_are_several_chips(monkeypatch):
+    """The tests' CPU devices stand for the chips. The refusal comes before any op is traced."""
+    chips, on_meta = adapter.device_count(), one_table(te.SGD())
+    assert chips > 1
+    monkeypatch.setattr(adapter, "tpu_generation", lambda: "v5p")
+    for place in (
+        lambda: one_table(te.SGD(), device="xla"),
+        lambda: on_meta.to_empty(device="xla"),
+        lambda: sparsecore.self_check(torch.device("xla")),
+    ):
+        with pytest.raises(
+            ValueError, match=f"needs a mesh where there are {chips} chips.*use_spmd.*TPU_VISIBLE_CHIPS"
+        ):
+            place()
+    assert on_meta.tables["t"].weight.is_meta
 
 
 @pytest.mark.xla

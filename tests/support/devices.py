@@ -37,6 +37,10 @@ class Counters:
 
     @property
     def executions(self):
+        import torch_xla.core.xla_model as xm
+
+        # XLA counts an execution in a callback, which may run after its result has been read.
+        xm.wait_device_ops()
         return self._count("ExecuteTime") + self._count("ExecuteReplicatedTime")
 
     @property

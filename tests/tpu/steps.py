@@ -12,7 +12,10 @@ ROWS, DIM, SAMPLES = 60_000, 64, 64
 
 
 def dump_steps(folder, names):
-    """Runs the named functions of this module in one child, and keeps each one's programs in `folder / name`."""
+    """Runs the named functions of this module in one child, and keeps each one's programs in `folder / name`.
+
+    A name may end with arguments, each after a dash.
+    """
     flags = f"--xla_dump_to={folder / 'dump'} --xla_dump_hlo_as_text"
     run_child(_run_steps, str(folder), list(names), XLA_FLAGS=flags)
 
@@ -27,7 +30,8 @@ def _run_steps(folder, names):
 
     dump = Path(folder, "dump")
     for name in names:
-        step = globals()[name]()
+        function, *arguments = name.split("-")
+        step = globals()[function](*arguments)
         sync()
         shutil.rmtree(dump, ignore_errors=True)
         for _ in range(3):
@@ -104,6 +108,20 @@ def accumulation():
     return _with_loss(lambda look_up: [look_up().sum()], backwards=3)
 
 
+def clipped_by_torch():
+    look_up, optimizer = _model(te.Adagrad(0.1), te.Adagrad(0.1))
+    handles = [group["params"][0] for group in optimizer.param_groups]
+
+    def step():
+        look_up().square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(handles, 0.5)  # torch-xla's
+        torch.nn.utils.clip_grad.clip_grad_norm_(handles, 0.3)
+        torch.nn.utils.clip_grad_value_(handles, 0.01)
+        optimizer.step()
+
+    return step
+
+
 def lookup_after_the_update():
     look_up, optimizer = _model(te.Adagrad(0.1))
     kept = [None]
@@ -120,6 +138,19 @@ def lookup_after_the_update():
 def two_updates_in_one_graph():
     step = gradient_that_ignores_the_lookup()
     return lambda: (step(), step())
+
+
+def vocabulary(lookups):
+    """Every lookup writes new rows before it reads."""
+    table = te.EmbeddingBag(ROWS, DIM, keys=te.Vocabulary(), optimizer=te.Adagrad(0.1), device="xla")
+    optimizer, kept = te.EmbeddingOptimizer(table), [None]
+
+    def step():
+        kept[0] = sum(table(_ids(2**62)).sum() for _ in range(int(lookups)))
+        kept[0].backward()
+        optimizer.step()
+
+    return step
 
 
 def naive():
@@ -173,3 +204,55 @@ def gigabyte_with_a_dense_head():
     embedding = te.TPUEmbedding(te.FeatureConfig(table), te.Adagrad(0.1), device="xla")
     head = torch.nn.Sequential(torch.nn.Linear(DIM, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)).to("xla")
     return _train(torch.nn.Sequential(embedding, head), lambda: torch.randint(GIGABYTE_ROWS, (2048, 4)))
+
+
+SEARCHED_DIM = 8
+
+
+def _searched(rows):
+    table = te.TableConfig(rows, SEARCHED_DIM, torch.nn.init.ones_, name="items")
+    embedding = te.TPUEmbedding(te.FeatureConfig(table), te.SGD(0.1), device="xla")
+    return embedding.tables["items"], torch.ones(2, SEARCHED_DIM).to("xla"), te.EmbeddingOptimizer(embedding)
+
+
+def top_k(rows):
+    (table, queries, _), kept = _searched(int(rows)), [None]
+
+    def step():
+        kept[0] = table.top_k(queries, 5, exclude=te.Ragged.from_lists([[3], []]))
+
+    return step
+
+
+def softmax(rows):
+    """The loss and both gradients, with no update."""
+    (table, queries, optimizer), kept = _searched(int(rows)), [None]
+
+    def step():
+        optimizer.zero_grad()
+        kept[0] = queries.detach().requires_grad_()
+        table.cross_entropy(kept[0], [3, 14]).backward()
+
+    return step
+
+
+SOFTMAX_ROWS = 2**18
+
+
+def softmax_step(max_norm=None):
+    tables = [te.TableConfig(rows, DIM, torch.nn.init.ones_, name=str(rows)) for rows in (SOFTMAX_ROWS, 1000)]
+    embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], te.Adagrad(0.1), device="xla")
+    optimizer = te.EmbeddingOptimizer(embedding)
+
+    def step():
+        queries = sum(embedding([torch.arange(4)] * 2))
+        embedding.tables[str(SOFTMAX_ROWS)].cross_entropy(queries, range(4)).backward()
+        if max_norm:
+            te.clip_grad_norm_(embedding, max_norm)
+        optimizer.step()
+
+    return step
+
+
+def clipped_softmax_step():
+    return softmax_step(max_norm=0.5)

@@ -13,12 +13,15 @@ IN_PLACE = [
     "two_lookups",
     "no_grad_lookup",
     "accumulation",
+    "clipped_by_torch",
     "lookup_after_the_update",
     "two_updates_in_one_graph",
     "adam",
     "rowwise_adagrad",
     "bfloat16",
     "converted_with_device_ids",
+    "vocabulary-1",
+    "vocabulary-2",
 ]
 
 

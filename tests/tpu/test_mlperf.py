@@ -1,21 +1,16 @@
-"""The tables of MLPerf's DLRM-DCNv2, sharded. With `-s`, it prints the figures of docs/tpu.md."""
+"""The tables of MLPerf's DLRM-DCNv2, sharded. With `-s`, it prints figures for docs/tpu.md."""
 
 import numpy as np
 import pytest
 
 import torch_tpu_embed as te
+from scripts.dlrm.sizes import MLPERF
 from torch_tpu_embed._tpu.topology import Topology
 
 pytestmark = [pytest.mark.tpu_compiler, pytest.mark.exhaustive]
 
-# fmt: off
-ROWS = [
-    40000000, 39060192, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10, 2209, 11938, 155, 4,
-    976, 14, 39979771, 25641295, 39664984, 585935, 12972, 108, 36,
-]
-# fmt: on
-IDS_PER_SAMPLE = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
-DIM, GLOBAL_BATCH = 128, 65_536
+DIM, GLOBAL_BATCH = MLPERF.bottom[-1], MLPERF.batch_size
+ROWS, IDS_PER_SAMPLE = MLPERF.rows, MLPERF.bags
 
 
 def _power_law(generator, rows, shape):

@@ -10,7 +10,10 @@ import pytest
 import torch
 
 import torch_tpu_embed as te
+from tests.keys.twins import hashed_row
 from tests.support.devices import run_child
+from torch_tpu_embed._inputs.bags import Bags
+from torch_tpu_embed._nn.tpu_embedding import binding_of
 from torch_tpu_embed._tpu import launch
 from torch_tpu_embed._tpu.job import Job
 
@@ -124,6 +127,35 @@ def test_a_batch_reaches_the_child_with_its_weights(job_of):
         (1, [19, 3], [0, 0, 1, 2], [0.5, 2], [3]),
         (0, [7], [0, 1], [1], [1]),
     ]
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_the_child_gets_hashed_rows_and_a_vocabularys_keys(job_of, is_prepared):
+    tables = [te.TableConfig(300, 8, keys=keys) for keys in (te.Hashed(3), te.Vocabulary(2))]
+    embedding, keys = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], te.SGD()), [2**60, -1, 2**60]
+    features = [torch.tensor(keys)] * 2
+    job = job_of(embedding, embedding.prepare(features) if is_prepared else features)
+    assert [table.keys for table in job.tables] == [None, te.Vocabulary()]
+    assert [bags.ids.tolist() for _, bags in job.features] == [[hashed_row(key, 3, 300) for key in keys], keys]
+
+
+def _trace_a_vocabulary():
+    from torch_tpu_embed._tpu import child
+    from torch_tpu_embed._xla import adapter
+
+    bags = Bags(np.array([2**60, -1]), None, None, (2,))
+    for trainable in (True, False):
+        table = te.TableConfig(300, 8, None, te.SGD(), trainable=trainable, keys=te.Vocabulary())
+        embedding = child._module_on_placeholders(Job([table], [(0, bags)], "auto", None, 1))
+        activations = child._trace_step(embedding, [bags])
+        assert te.summary(embedding).tables["table_0"]["distinct_rows"] == 2
+        assert adapter.hlo_proto([*binding_of(embedding).table_set.stacks[0].store.tensors(), *activations])
+
+
+@pytest.mark.jax
+@pytest.mark.exhaustive
+def test_the_child_traces_a_vocabulary_with_rows_for_its_keys():
+    run_child(_trace_a_vocabulary)
 
 
 def test_the_drop_ins_are_accepted(job_of):

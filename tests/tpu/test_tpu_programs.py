@@ -11,9 +11,9 @@ import torch
 import torch_tpu_embed as te
 from tests.support.devices import run_child
 from tests.tpu import steps
-from torch_tpu_embed import _xla
 from torch_tpu_embed._tpu import child, compiler, hlo, launch
 from torch_tpu_embed._tpu.topology import Topology
+from torch_tpu_embed._xla import adapter
 
 pytestmark = pytest.mark.tpu_compiler
 
@@ -68,8 +68,8 @@ def _check_a_frozen_table():
 def _check_naive_tables():
     for width, in_place in ((64, False), (128, True)):
         shape = (GIGABYTE // (4 * width), width)
-        table, ids = _xla.placeholder(shape, torch.float32), _xla.placeholder((8192,), torch.int32)
-        proto = _xla.hlo_proto([table.index_add(0, ids, -0.1 * table.index_select(0, ids))])
+        table, ids = adapter.placeholder(shape, torch.float32), adapter.placeholder((8192,), torch.int32)
+        proto = adapter.hlo_proto([table.index_add(0, ids, -0.1 * table.index_select(0, ids))])
         donors = [compiler.parameter_shapes(proto).index(shape)]
         report = compiler.compile_step(proto, donors, [(table.numel(), GIGABYTE)], Topology.parse("v5p"))
         assert report.in_place is in_place and (report.temp_bytes < GIGABYTE) is in_place

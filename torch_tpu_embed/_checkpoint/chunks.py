@@ -76,6 +76,7 @@ class ChunkReader:
         self._by_remainder: dict[tuple[int, int], list[Chunk]] = defaultdict(list)
         self._by_file: dict[str, list[tuple[int, Chunk]]] = defaultdict(list)
         self._offsets: dict[tuple[int, Chunk], int] = {}
+        self._verified: set[str] = set()
         for number, array in enumerate(saved.arrays):
             for chunk in sorted(array.chunks, key=lambda chunk: chunk.first):
                 self._by_remainder[number, chunk.first % array.stride].append(chunk)
@@ -88,12 +89,14 @@ class ChunkReader:
         return {piece.chunk.file for piece in self._pieces(number, rows)}
 
     def verify(self, name: str) -> None:
-        """Checks a file against the manifest, and notes where its chunks lie."""
+        """Checks a file against the manifest, once, and notes where its chunks lie."""
+        if name in self._verified:
+            return
         where, expected = self._folder.describe(self._path(name)), self._saved.files[name]
         try:
             data = self._folder.read(self._path(name), expected.bytes)
         except FileNotFoundError as error:
-            raise OSError(f"{where} was removed during the load, as by another save. Load again.") from error
+            raise _removed(where) from error
         if hashlib.sha256(data).hexdigest() != expected.sha256:
             raise damaged(f"{where} does not match its checksum")
         body = 8 + int.from_bytes(data[:8], "little")
@@ -106,6 +109,7 @@ class ChunkReader:
                 )
         except manifest.MALFORMED as error:
             raise damaged(f"{where} does not hold the chunks that the manifest lists") from error
+        self._verified.add(name)
         self._progress(len(data))
 
     def _pieces(self, number: int, rows: range) -> Iterator[_Piece]:
@@ -127,9 +131,14 @@ class ChunkReader:
         for batch in _batches(self._pieces(number, rows), array.row_bytes):
             ranges = [self._byte_range(number, piece) for piece in batch]
             for piece, (name, start, stop), data in zip(batch, ranges, self._folder.read_ranges(ranges)):
+                if isinstance(data, FileNotFoundError):
+                    raise _removed(self._folder.describe(name)) from data
                 if isinstance(data, Exception) or len(data) != stop - start:
                     cause = data if isinstance(data, Exception) else None
-                    raise OSError(f"{self._folder.describe(name)} could not be read a second time.") from cause
+                    problem = repr(cause) if cause else "it has become shorter"
+                    raise OSError(
+                        f"{self._folder.describe(name)} could not be read a second time: {problem}"
+                    ) from cause
                 values = np.frombuffer(data, np.uint8).reshape(-1, array.row_bytes)[:: piece.source.step]
                 result.view(torch.uint8).numpy()[piece.target.start :: piece.target.step][: len(values)] = values
         self._progress(result.nbytes)
@@ -138,6 +147,10 @@ class ChunkReader:
     def _byte_range(self, number: int, piece: _Piece) -> tuple[str, int, int]:
         offset, size = self._offsets[number, piece.chunk], self._saved.arrays[number].row_bytes
         return self._path(piece.chunk.file), offset + piece.source[0] * size, offset + (piece.source[-1] + 1) * size
+
+
+def _removed(where: str) -> OSError:
+    return OSError(f"{where} was removed during the load, as by another save. Load again.")
 
 
 def _offset(entry: dict, array: Array, chunk: Chunk, limit: int) -> int:
@@ -165,11 +178,16 @@ def _batches(pieces: Iterator[_Piece], row_bytes: int) -> Iterator[list[_Piece]]
         yield batch
 
 
-def size_problem(folder: Folder, saved: Manifest) -> str | None:
-    """What is wrong with the first file that is missing or has the wrong size, if any."""
-    found = folder.listing(saved.folder)
+def size_problems(folder: Folder, saved: Manifest) -> dict[str, str]:
+    """What is wrong with each file that is missing or has the wrong size, by its name."""
+    found, problems = {name: entry.bytes for name, entry in folder.listing(saved.folder).items()}, {}
     for name, file in saved.files.items():
         if found.get(name) != file.bytes:
             problem = f"has {found[name]} bytes instead of {file.bytes}" if name in found else "is missing"
-            return f"{folder.describe(f'{saved.folder}/{name}')} {problem}"
-    return None
+            problems[name] = f"{folder.describe(f'{saved.folder}/{name}')} {problem}"
+    return problems
+
+
+def size_problem(folder: Folder, saved: Manifest) -> str | None:
+    """The first of `size_problems`, if there is any."""
+    return next(iter(size_problems(folder, saved).values()), None)

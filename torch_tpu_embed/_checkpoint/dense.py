@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_tpu_embed import _xla
-from torch_tpu_embed._backends import base
 from torch_tpu_embed._checkpoint.manifest import Array
-from torch_tpu_embed._engine.autograd import device_work
+from torch_tpu_embed._core import transfer
+from torch_tpu_embed._nn import dtensors
+from torch_tpu_embed._runtime import runtime_of
 
 
 def blocks(array: Array) -> list[range]:
-    step = max(base.BLOCK_BYTES // max(array.row_bytes, 1), 1)
+    step = max(transfer.BLOCK_BYTES // max(array.row_bytes, 1), 1)
     return [range(start, min(start + step, array.rows)) for start in range(0, array.rows, step)]
 
 
@@ -22,14 +22,20 @@ def _index(rows: range, device: torch.device) -> Tensor:
     return torch.from_numpy(np.arange(rows.start, rows.stop)).to(device)
 
 
+def is_read_together(tensor: Tensor) -> bool:
+    """Whether every process must take part in `read_blocks`."""
+    return dtensors.is_dtensor(tensor) or runtime_of(tensor.device).host_count() > 1
+
+
 def read_blocks(tensor: Tensor, array: Array) -> Iterator[tuple[int, Tensor]]:
     """The first row and the values, on the host, of each of `blocks`."""
-    if tensor.device.type != "xla":
+    tensor, runtime = dtensors.whole(tensor), runtime_of(tensor.device)
+    if not runtime.static_shapes:
         matrix = tensor.detach().reshape(array.rows, array.width)
         yield from ((rows.start, matrix[rows.start : rows.stop].cpu()) for rows in blocks(array))
         return
     for rows in blocks(array):
-        with device_work(tensor.device):
+        with runtime.tracing():
             is_whole = len(rows) == array.rows
             block = tensor if is_whole else tensor.reshape(-1, array.width).index_select(0, _index(rows, tensor.device))
             values = block.cpu().reshape(len(rows), array.width)
@@ -37,23 +43,35 @@ def read_blocks(tensor: Tensor, array: Array) -> Iterator[tuple[int, Tensor]]:
 
 
 def write(tensor: Tensor, array: Array, read: Callable[[range], Tensor]) -> None:
-    """Fills `tensor` in place, so that it keeps its identity and its sharding."""
-    if tensor.device.type == "xla":
-        for rows in blocks(array):
-            with device_work(tensor.device):
-                tensor.copy_(_with_rows(tensor, array, rows, read(rows)))
-            if len(rows) < array.rows:
-                _xla.sync()
+    """Fills `tensor` in place, so that it keeps its identity, its dtype and its sharding.
+
+    If it has more rows than `array`, the rest keep their values.
+    """
+    shape = (tensor.numel() // array.width if array.width else array.rows, array.width)
+    if dtensors.is_dtensor(tensor):
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if shape[0] > array.rows:
+            whole.copy_(dtensors.whole(tensor).detach())
+        write(whole, array, read)
+        dtensors.local_part(tensor).copy_(dtensors.local_part(dtensors.sharded_like(whole, tensor)))
         return
-    matrix = tensor.detach().reshape(array.rows, array.width)
+    runtime = runtime_of(tensor.device)
+    if runtime.static_shapes:
+        for rows in blocks(array):
+            with runtime.tracing():
+                tensor.copy_(_with_rows(tensor, shape, rows, read(rows).to(tensor.dtype)))
+            if len(rows) < shape[0]:
+                runtime.sync()
+        return
+    matrix = tensor.detach().reshape(shape)
     for rows in blocks(array):
         matrix[rows.start : rows.stop] = read(rows)
     if matrix.data_ptr() != tensor.data_ptr():  # its strides have no such view
         tensor.detach().copy_(matrix.view(tensor.shape))
 
 
-def _with_rows(tensor: Tensor, array: Array, rows: range, values: Tensor) -> Tensor:
-    if len(rows) == array.rows:
+def _with_rows(tensor: Tensor, shape: tuple[int, int], rows: range, values: Tensor) -> Tensor:
+    if len(rows) == shape[0]:
         return values.view(tensor.shape)
-    matrix = tensor.reshape(array.rows, array.width)
+    matrix = tensor.reshape(shape)
     return matrix.index_copy(0, _index(rows, tensor.device), values.to(tensor.device)).reshape(tensor.shape)

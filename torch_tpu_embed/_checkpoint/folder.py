@@ -4,26 +4,45 @@ Only calls that take a path literally are used: fsspec's `rm`, `mv` and `cat` wo
 """
 
 import contextlib
+import errno
 import os
+import pathlib
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from torch_tpu_embed import _checks
 
 Path = str | os.PathLike[str]
 
+_COLLAPSED_URL = re.compile(r"(?:^|/|::)(?P<protocol>\w+):/")
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by protocol
+
+
+class Entry(NamedTuple):
+    bytes: int
+    is_link: bool
+
 
 class Folder:
     """A folder of a store in which a file that is written in one request appears whole or not at all.
 
-    Names are relative to the folder, and "" is the folder itself.
+    Names are relative to the folder, and "" is the folder itself. Whatever the store raises becomes an `OSError`
+    that names the file.
+
+    Attributes:
+        may_publish_late: A request to publish was sent. Even one that failed may take effect later.
     """
 
     def __init__(self, store: fsspec.AbstractFileSystem, root: str) -> None:
         self._store, self._root = store, root
+        self.may_publish_late = False
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name) if name else self._root
@@ -31,26 +50,41 @@ class Folder:
     def describe(self, name: str = "") -> str:
         return self._store.unstrip_protocol(self._path(name))
 
-    def listing(self, name: str = "") -> dict[str, int]:
-        """The size of each entry of a folder, which need not exist."""
+    def check(self) -> None:
+        """Refuses a place that cannot hold a checkpoint."""
+        self._store.invalidate_cache()
+        if self._store.isfile(self._root):
+            raise NotADirectoryError(
+                f"{self.describe()} is a file, but a checkpoint is a folder. Pass a folder's path."
+            )
+
+    def listing(self, name: str = "") -> dict[str, Entry]:
+        """The entries of a folder, which need not exist."""
         self._store.invalidate_cache()  # other processes write here
         try:
-            entries = self._store.ls(self._path(name), detail=True)
+            with self._naming(name):
+                entries = self._store.ls(self._path(name), detail=True)
         except FileNotFoundError:
             return {}
-        return {posixpath.basename(entry["name"].rstrip("/")): entry["size"] for entry in entries}
+        return {
+            posixpath.basename(one["name"].rstrip("/")): Entry(one["size"], one.get("islink") or one["type"] == "link")
+            for one in entries
+        }
 
     def read(self, name: str, limit: int) -> bytes:
         """At most `limit` bytes from the start of a file."""
-        return self._store.cat_file(self._path(name), 0, limit)
+        with self._naming(name):
+            return self._store.cat_file(self._path(name), start=0, end=limit)  # s3fs takes a version second
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | Exception]:
         """The bytes of each `(name, start, stop)`, which remote stores fetch concurrently."""
         names, starts, stops = zip(*ranges)
-        return self._store.cat_ranges([self._path(name) for name in names], list(starts), list(stops))
+        with self._naming(names[0]):
+            return self._store.cat_ranges([self._path(name) for name in names], list(starts), list(stops))
 
     def create(self, name: str) -> None:
-        self._store.makedirs(self._path(name), exist_ok=True)
+        with self._naming(name):
+            self._store.makedirs(self._path(name), exist_ok=True)
 
     def write(self, name: str, data: bytes) -> None:
         with self._naming(name):
@@ -58,24 +92,77 @@ class Folder:
 
     def publish(self, name: str, data: bytes, scratch: str) -> None:
         """Replaces a file in one step. `scratch` is a name that may be used on the way."""
+        if (entry := self.listing().get(name)) and entry.is_link:  # a write would go through it
+            self.remove(name)
+        self.may_publish_late = True
         self.write(name, data)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        """Removes a file, or a link itself."""
+        with contextlib.suppress(FileNotFoundError), self._naming(name):
             self._store.rm_file(self._path(name))
 
     def remove_empty_folder(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError), self._naming(name):
             if self._store.isdir(self._path(name)):  # in an object store it went with its last file
                 self._store.rmdir(self._path(name))
 
     @contextlib.contextmanager
     def _naming(self, name: str) -> Iterator[None]:
-        """The error of a failed write, as on a full disk, does not say which file it was."""
+        """A store's errors seldom name the file, and those of gcsfs and botocore are not all `OSError`s."""
         try:
             yield
         except OSError as error:
-            raise OSError(error.errno, error.strerror or str(error), self.describe(name)) from error
+            kind = type(error) if type(error).__module__ == "builtins" else OSError
+            raise kind(error.errno or errno.EIO, error.strerror or _text(error), self.describe(name)) from error
+        except Exception as error:
+            raise OSError(errno.EIO, _text(error), self.describe(name)) from error
+
+
+def _text(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+class BucketFolder(Folder):
+    """A folder on S3 or in Google Cloud Storage."""
+
+    def check(self) -> None:
+        """Both stores answer alike for a missing file and a missing bucket, which must not read as a first start."""
+        bucket, key, _ = self._store.split_path(self._path("file"))
+        if not self._root or not key.endswith("file"):
+            raise ValueError(f"{self.describe()} is not a folder's URL. It needs a bucket, and takes no version.")
+        self._store.invalidate_cache()
+        try:
+            with self._naming(""):
+                self._find_bucket(bucket, key)
+        except FileNotFoundError as error:
+            raise OSError(
+                f"The bucket {bucket!r} of {self.describe()} does not exist. Correct its name, or create it first."
+            ) from error
+        super().check()
+
+    def _find_bucket(self, bucket: str, key: str) -> None:
+        """Raises `FileNotFoundError` if there is none. It needs no right beyond those to use the folder."""
+        if "s3" in self._store.protocol:
+            with contextlib.suppress(PermissionError):  # only a bucket that exists can refuse
+                self._store.info(bucket)
+        else:  # gcsfs's `info` misses an empty bucket whose settings the user may not read
+            self._store.ls(bucket, prefix=key)
+
+    def read(self, name: str, limit: int) -> bytes:
+        try:
+            return super().read(name, limit)
+        except FileNotFoundError:
+            raise
+        except OSError:
+            with contextlib.suppress(Exception):
+                self._store.invalidate_cache()
+                if self._store.size(self._path(name)) == 0:  # both stores refuse any range of an empty file
+                    return b""
+            raise
+
+    def create(self, name: str) -> None:
+        """Does nothing: a folder comes with its first file, and s3fs's `makedirs` can create a bucket."""
 
 
 class DiskFolder(Folder):
@@ -83,6 +170,18 @@ class DiskFolder(Folder):
 
     def describe(self, name: str = "") -> str:
         return self._path(name)
+
+    def read(self, name: str, limit: int) -> bytes:
+        try:
+            return super().read(name, limit)
+        except FileNotFoundError:
+            path = pathlib.Path(self._path(name))
+            for link in (path, *path.parents):
+                if link.is_symlink() and not link.exists():  # which must not read as a first start
+                    raise ValueError(
+                        f"{link} is a link to {link.readlink()}, which does not exist. Restore that or remove the link."
+                    ) from None
+            raise
 
     def write(self, name: str, data: bytes) -> None:
         with self._naming(name), open(self._path(name), "wb") as file:
@@ -111,11 +210,34 @@ def open_folder(path: Path) -> Folder:
         raise TypeError(f"path must be a folder's path or URL, as a str or a Path. Received: {_checks.show(path)}")
     if not text:
         raise ValueError("path is empty. Name a folder, or pass '.' for the current one.")
-    if "://" in text:
-        store, root = fsspec.core.url_to_fs(text)
-    else:
-        store, root = LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
-    folder = (DiskFolder if isinstance(store, LocalFileSystem) else Folder)(store, root)
-    if store.isfile(root):
-        raise NotADirectoryError(f"{folder.describe()} is a file, but a checkpoint is a folder. Pass a folder's path.")
+    store, root = _open_url(text) if "://" in text else (LocalFileSystem(), _local_path(text))
+    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
+    kind = DiskFolder if isinstance(store, LocalFileSystem) else BucketFolder if protocols[0] in _EXTRAS else Folder
+    folder = kind(store, root)
+    folder.check()
     return folder
+
+
+def _open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The store itself. A wrapper would hide its kind, and a cache could serve a manifest that has been replaced."""
+    try:
+        store, root = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        if extra := _EXTRAS.get(url.partition("://")[0].rpartition("::")[2]):
+            raise ImportError(f"{url} needs the {extra} extra: pip install 'torch-tpu-embed[{extra}]'") from error
+        raise
+    while isinstance(store, CachingFileSystem | DirFileSystem):
+        store, root = store.fs, store._join(root) if isinstance(store, DirFileSystem) else store._strip_protocol(root)
+    return store, root
+
+
+def _local_path(text: str) -> str:
+    path = os.path.abspath(os.path.expanduser(text))
+    for match in _COLLAPSED_URL.finditer(text):
+        if match["protocol"] in fsspec.available_protocols():
+            url = f"{match['protocol']}://{text[match.end() :]}"
+            raise ValueError(
+                f"{text!r} would be a folder on this machine's disk. pathlib and os.path.normpath drop a slash from "
+                f"a URL, so pass it as a str: {url!r}. If you do mean the disk, pass {'file://' + path!r}."
+            )
+    return path

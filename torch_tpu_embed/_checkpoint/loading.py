@@ -1,79 +1,133 @@
 """`load`: match the model, verify every file, and only then change anything."""
 
 import copy
+import dataclasses
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
-from torch_tpu_embed import _checks, _xla
-from torch_tpu_embed._checkpoint import dense, manifest, values
-from torch_tpu_embed._checkpoint.chunks import ChunkReader, size_problem
-from torch_tpu_embed._checkpoint.folder import Folder, Path, open_folder
-from torch_tpu_embed._checkpoint.manifest import DTYPES, Manifest, Node, damaged
-from torch_tpu_embed._checkpoint.matching import Targets, match
+from torch_tpu_embed import _checks
+from torch_tpu_embed._callers import warn
+from torch_tpu_embed._checkpoint import casts, dense, vocabularies
+from torch_tpu_embed._checkpoint.chunks import ChunkReader
+from torch_tpu_embed._checkpoint.commits import read_committed
+from torch_tpu_embed._checkpoint.folder import Path, open_folder
+from torch_tpu_embed._checkpoint.manifest import Manifest
+from torch_tpu_embed._checkpoint.matching import Targets, match_exactly
+from torch_tpu_embed._checkpoint.participants import progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
-from torch_tpu_embed._checkpoint.team import Team
-from torch_tpu_embed._engine.table import Table
+from torch_tpu_embed._checkpoint.value_reader import ValueReader
+from torch_tpu_embed._core.vocabulary.state import Reload
+from torch_tpu_embed._exchange.ranks import Ranks
+from torch_tpu_embed._nn.key_state import refuse_load_in_mid_step
+from torch_tpu_embed._nn.named_tables import warn_of_other_readers
+from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._nn.tables import RuleTable, Table
+from torch_tpu_embed._rules import WEIGHT
+from torch_tpu_embed._runtime import sync_devices_of
+from torch_tpu_embed._torch_compat import never_compiled, tree_map
 
 
-@torch._disable_dynamo
+@never_compiled
 def load(model: nn.Module, path: Path) -> Any:
     """Loads what `save` wrote, on any devices and backend, and returns its `extra` with tensors on the CPU.
 
     Everything is checked before anything changes. Under `torch.distributed` every rank must call.
 
+    Args:
+        model: A module with the keys and shapes of the one that was saved. It is filled in place. A table with
+            a `Vocabulary` may have another capacity.
+        path: The checkpoint's folder, or its fsspec URL.
+
     Raises:
         FileNotFoundError: `path` holds no checkpoint.
         ValueError: The checkpoint is damaged, is of a later format, or does not fit the model.
+
+    Example:
+        >>> te.save(te.Embedding(1000, 16, optimizer=te.Adagrad(0.1)), "run", extra={"step": 100})
+        >>> te.load(te.Embedding(1000, 16, optimizer=te.Adagrad(0.1)), "run")
+        {'step': 100}
     """
-    team = Team(model)
-    with team.together():
+    return fill_model(model, path, match_exactly)[1]
+
+
+def fill_model(model: nn.Module, path: Path, match: Callable[[ModelState, Manifest], Targets]) -> tuple[Targets, Any]:
+    """Loads what `match` pairs up. It returns that, and the checkpoint's `extra` unless the start is warm."""
+    ranks = ranks_of(model)
+    with ranks.together():
         state, folder = ModelState(model), open_folder(path)
-        saved = manifest.read(folder)
-        if problem := size_problem(folder, saved):
-            raise damaged(problem)
-        targets = match(state, saved, folder.describe())
+        saved = read_committed(folder)
+        try:
+            targets = match(state, saved)
+        except ValueError as error:
+            raise ValueError(f"The checkpoint in {folder.describe()} does not fit the model: {error}") from None
         _refuse_gradients(state)
-    team.require_same(saved.folder, "checkpoints")
-    with team.progress("Loading", 0) as bar:
-        loader = _Loader(folder, saved, targets, ChunkReader(folder, saved, bar.update))
-        with team.together():
-            files = loader.files_to_verify(team)
-            bar.total = sum(saved.files[name].bytes for name in files) + loader.bytes_to_read()
+    require_same(ranks, saved.folder, "checkpoints")
+    with progress_bar(ranks, "Loading", 0) as bar:
+        reader = ChunkReader(folder, saved, bar.update)
+        loader, values = _Loader(targets, reader), ValueReader(folder, saved, reader)
+        other_nodes = {key: targets.saved.model[key] for key in state.others if key in targets.saved.model}
+        extra_node = None if targets.is_warm else saved.extra
+        rates = {} if targets.is_warm else targets.sources
+        with ranks.together():
+            reads = loader.reads() + values.reads([extra_node, *other_nodes.values()])
+            files = _files_to_verify(reader, saved, reads, ranks)
+            bar.total = sum(saved.files[name].bytes for name in files)
+            to_check = [(cast, rows) for cast in targets.casts for number, rows in reads if number == cast.number]
+            reads += [(cast.number, rows) for cast, rows in to_check]
+            bar.total += sum(len(rows) * saved.arrays[number].row_bytes for number, rows in reads)
             for name in files:
-                loader.reader.verify(name)
-            extra = loader.decode(saved.extra)
-            others = {key: loader.decode(saved.model[key]) for key in state.others}
-            groups = {table: loader.decode_group(node) for table, node in targets.groups.items()}
+                reader.verify(name)
+            for cast, rows in to_check:
+                casts.check(cast, saved.arrays[cast.number], rows, reader)
+            extra = values.decode(extra_node)
+            others = {key: values.decode(node) for key, node in other_nodes.items()}
+            groups = {table: values.decode_group(source.group) for table, source in rates.items()}
+            loader.plan_reloads()
             _rehearse(state, others)
-            if fresh := [key for key, table in state.tables.items() if targets.lacks_slots(table)]:
-                warnings.warn(
-                    f"Tables {_checks.show(fresh)} were saved with no rule, so their slots start afresh.", stacklevel=3
-                )
-        with team.together():
+            _warn(state, targets)
+        with ranks.together():
             try:
                 loader.fill()
             except Exception as error:
                 raise RuntimeError(f"The model is partly loaded, so load it again. {error}") from error
             for table, group in groups.items():
-                table.handle.restore_group(group)
+                table.rate.restore(group, was_callable=targets.sources[table].rate_is_callable)
+            for table in targets.tables:
+                table.rate.restore_steps(targets.sources[table].steps if table in targets.sources else None)
             state.load_others(others)
-            if any(tensor.device.type == "xla" for tensor in state.tensors.values()):
-                _xla.sync()  # or the next step's graph would be a new one
-    return extra
+            sync_devices_of(state.tensors.values())  # Otherwise the next step's graph would be a new one.
+    return targets, extra
+
+
+def _files_to_verify(reader: ChunkReader, saved: Manifest, reads: list[tuple[int, range]], ranks: Ranks) -> list[str]:
+    """Those that this rank will read, and a share of all, so that none goes unchecked."""
+    own = {name for number, rows in reads for name in reader.files_of(number, rows)}
+    return sorted(own.union(list(saved.files)[ranks.rank :: ranks.size]))
+
+
+def _warn(state: ModelState, targets: Targets) -> None:
+    for key, module in state.modules.items():
+        warn_of_other_readers(module, targets.saved.features.get(key))
+    if not targets.is_warm and (fresh := [key for key, table in state.tables.items() if targets.lacks_slots(table)]):
+        warn(f"Tables {_checks.show(fresh)} were saved with no rule, so their slots start afresh.")
+    for table, source in targets.sources.items():
+        table.rate.warn_if_uncounted(source.steps)
 
 
 def _refuse_gradients(state: ModelState) -> None:
-    for key, table in state.tables.items():
-        if any(pending.members() for pending in table.engine.pending):
+    for key, binding in state.bindings.items():
+        if binding.has_gradients():
             raise RuntimeError(
                 f"The tables of {key!r} have gradients, which belong to the weights that a load would replace. "
                 "Call step() or zero_grad() first."
             )
+    for ref in map(table_ref, state.modules.values()):
+        if ref.table.key_map:
+            refuse_load_in_mid_step(ref)
 
 
 def _rehearse(state: ModelState, others: dict[str, Any]) -> None:
@@ -91,59 +145,64 @@ def _snapshot(value: Any) -> Any:
 
 
 class _Loader:
-    def __init__(self, folder: Folder, saved: Manifest, targets: Targets, reader: ChunkReader) -> None:
-        self._folder, self._saved, self._targets, self.reader = folder, saved, targets, reader
-        self._decoded: dict[int, Tensor] = {}
-        # A sharded table takes only its own rows. Of the tables' other arrays nothing is needed.
-        unused = {number for table in saved.tables for number in table.slots.values()}
-        streamed = [
-            (number, table.storage.own_ids(0, table.shape[0]))
+    """Streams the tables and the dense tensors."""
+
+    def __init__(self, targets: Targets, reader: ChunkReader) -> None:
+        self._saved, self._targets, self.reader = targets.saved, targets, reader
+        self._reloads: dict[Table, Reload] = {}
+
+    def reads(self) -> list[tuple[int, range]]:
+        """The arrays that it needs, each with its rows. A sharded table takes only its own."""
+        saved, targets = self._saved, self._targets
+        reads = [
+            (number, table.rows.own_ids(0, saved.arrays[number].rows))
             for table, numbers in targets.tables.items()
             for number in numbers.values()
+            if table not in targets.vocabularies
         ]
-        streamed += [(number, range(saved.arrays[number].rows)) for _, number in targets.tensors]
-        rest = set(range(len(saved.arrays))) - unused - {number for number, _ in streamed}
-        self._reads = streamed + [(number, range(saved.arrays[number].rows)) for number in rest]
+        for table, (source, weight) in targets.vocabularies.items():
+            assert table.key_map is not None
+            fields = targets.tables[table].values() if isinstance(table, RuleTable) else [weight]
+            rows = vocabularies.rows_to_read(table.key_map, source, saved)
+            reads += [(number, rows) for number in (*fields, source.keys, source.last_seen)]
+            reads.append((source.waiting, range(saved.arrays[source.waiting].rows)))
+        return reads + [(number, range(saved.arrays[number].rows)) for _, number in targets.tensors]
 
-    def files_to_verify(self, team: Team) -> list[str]:
-        """Those that this rank will read, and a share of all, so that none goes unchecked."""
-        own = {name for number, rows in self._reads for name in self.reader.files_of(number, rows)}
-        return sorted(own.union(list(self._saved.files)[team.rank :: team.size]))
-
-    def bytes_to_read(self) -> int:
-        return sum(len(rows) * self._saved.arrays[number].row_bytes for number, rows in self._reads)
-
-    def decode(self, node: Node) -> Any:
-        try:
-            return values.decode(node, self._tensor)
-        except manifest.MALFORMED as error:
-            raise damaged(f"{self._folder.describe(manifest.NAME)} holds an invalid value ({error})") from error
-
-    def decode_group(self, node: Node) -> dict[str, Any]:
-        group = self.decode(node)
-        if not isinstance(group, dict) or "lr" not in group:
-            raise damaged(f"{self._folder.describe(manifest.NAME)} holds a table with no rate")
-        return group
-
-    def _tensor(self, number: int) -> Tensor:
-        if number not in self._decoded:
-            array = self._saved.arrays[number]
-            self._decoded[number] = torch.empty(array.shape, dtype=DTYPES[array.dtype], device="cpu")
-            self._fill_tensor(self._decoded[number], number)
-        return self._decoded[number]
+    def plan_reloads(self) -> None:
+        for table, (source, _) in self._targets.vocabularies.items():
+            assert table.key_map is not None
+            self._reloads[table] = vocabularies.plan_reload(table.key_map, source, self._saved, self.reader)
+            self._reloads[table].warn()
 
     def fill(self) -> None:
+        for keyed, reload in self._reloads.items():
+            reload.apply()
+            if not isinstance(keyed, RuleTable):
+                _, number = self._targets.vocabularies[keyed]
+                array = dataclasses.replace(self._saved.arrays[number], shape=list(keyed.shape))
+                dense.write(keyed.parameter, array, functools.partial(self._read, keyed, number))
         for table, numbers in self._targets.tables.items():
             self._fill_table(table, numbers)
         for tensor, number in self._targets.tensors:
-            self._fill_tensor(tensor, number)
+            dense.write(tensor, self._saved.arrays[number], functools.partial(self.reader.read, number))
 
-    def _fill_tensor(self, tensor: Tensor, number: int) -> None:
-        dense.write(tensor, self._saved.arrays[number], functools.partial(self.reader.read, number))
+    def _read(self, table: Table, number: int, rows: range, free: float = 0) -> Tensor:
+        if table in self._reloads:
+            return vocabularies.read_moved(self._reloads[table], self._saved, self.reader, number, rows, free)
+        return self.reader.read(number, rows)
 
-    def _fill_table(self, table: Table, numbers: dict[str, int]) -> None:
-        storage = table.storage
-        for start, stop in storage.blocks():
-            ids = storage.own_ids(start, stop)
-            saved = {name: self.reader.read(number, ids) for name, number in numbers.items()}
-            storage.write_own(start, storage.initial_slots(len(ids)) | saved)
+    def _fill_table(self, table: RuleTable, numbers: dict[str, int]) -> None:
+        """Rows beyond the saved ones keep their values in the fields that load. Other slots start afresh."""
+        rows = table.rows
+        saved_rows = rows.size if table in self._reloads else self._saved.arrays[numbers[WEIGHT]].rows
+        for start, stop in rows.blocks():
+            fresh = rows.initial_slots(len(rows.own_ids(start, stop)))
+            fields = {name: values for name, values in fresh.items() if name not in numbers}
+            if start < saved_rows:
+                ids = rows.own_ids(start, min(stop, saved_rows))
+                for name, number in numbers.items():
+                    fields[name] = self._read(table, number, ids, rows.fields[name].initial)
+                if saved_rows < stop:
+                    for name, own in rows.read_own(start, stop, list(numbers)).items():
+                        fields[name] = torch.cat([fields[name].to(own.dtype), own[len(ids) :]])
+            rows.write_own(start, fields)

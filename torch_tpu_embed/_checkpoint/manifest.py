@@ -1,6 +1,5 @@
 """The manifest: what a checkpoint holds, and in which files."""
 
-import dataclasses
 import hashlib
 import json
 import math
@@ -14,7 +13,8 @@ import torch
 from torch_tpu_embed import _checks
 from torch_tpu_embed._checkpoint.folder import Folder
 
-FORMAT, VERSION = "torch-tpu-embed", 1
+# Version 2 added tables with keys. A checkpoint that has none is still written as version 1.
+FORMAT, VERSION = "torch-tpu-embed", 2
 NAME = "te-manifest.json"
 MAX_BYTES = 256 << 20
 DATA_FOLDER = re.compile(r"te-data-[0-9a-f]{16}")
@@ -90,6 +90,30 @@ class SavedTable:
     slots: dict[str, int]
     group: Node
     rate_is_callable: bool
+    steps: int | None = None  # only where the rule counts them
+
+
+class SavedHashed(NamedTuple):
+    seed: int
+
+
+class SavedVocabulary(NamedTuple):
+    """The first three give the numbers of arrays, which hold the fields of a `KeyState`."""
+
+    keys: int
+    last_seen: int
+    waiting: int
+    seed: int
+    clock: int
+    shards: int
+
+
+SavedKeys = SavedHashed | SavedVocabulary
+_KINDS_OF_KEYS: dict[str, type[SavedKeys]] = {"Hashed": SavedHashed, "Vocabulary": SavedVocabulary}
+
+
+def kind_of(keys: SavedKeys) -> str:
+    return next(name for name, kind in _KINDS_OF_KEYS.items() if isinstance(keys, kind))
 
 
 @dataclass
@@ -100,6 +124,8 @@ class Manifest:
     tables: list[SavedTable]
     model: dict[str, Node]
     extra: Node
+    features: dict[str, list[str]] = field(default_factory=dict)  # of the tables that have no name of their own
+    keys: dict[str, SavedKeys] = field(default_factory=dict)  # of the tables that have them, by their weight's key
 
 
 def data_folder(token: int) -> str:
@@ -124,10 +150,13 @@ def render(manifest: Manifest) -> bytes:
         **vars(manifest),
         "files": {name: file._asdict() for name, file in manifest.files.items()},
         "arrays": [vars(array) for array in manifest.arrays],
-        "tables": [vars(table) for table in manifest.tables],
+        "tables": [_render_table(table) for table in manifest.tables],
     }
+    del contents["keys"]
+    if manifest.keys:
+        contents["keys"] = {key: [kind_of(keys), keys._asdict()] for key, keys in manifest.keys.items()}
     lines = [f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in contents.items()]
-    data = _signed((",\n".join(lines) + "}\n").encode())
+    data = _signed((",\n".join(lines) + "}\n").encode(), VERSION if manifest.keys else 1)
     if len(data) > MAX_BYTES:
         raise ValueError(
             f"The manifest would take {len(data)} bytes, and the limit is {MAX_BYTES}. Put the large lists and "
@@ -136,8 +165,12 @@ def render(manifest: Manifest) -> bytes:
     return data
 
 
-def _signed(body: bytes) -> bytes:
-    head = f'{{"format": "{FORMAT}", "version": {VERSION},\n "sha256": "{hashlib.sha256(body).hexdigest()}",\n'
+def _render_table(table: SavedTable) -> dict[str, Any]:
+    return {key: value for key, value in vars(table).items() if key != "steps" or value is not None}
+
+
+def _signed(body: bytes, version: int) -> bytes:
+    head = f'{{"format": "{FORMAT}", "version": {version},\n "sha256": "{hashlib.sha256(body).hexdigest()}",\n'
     return head.encode() + body
 
 
@@ -165,7 +198,7 @@ def read(folder: Folder) -> Manifest:
             f"{where} has format version {version}, but this release reads versions up to {VERSION}. "
             "Upgrade torch-tpu-embed."
         )
-    if data != _signed(data.split(b"\n", 2)[-1]):
+    if data != _signed(data.split(b"\n", 2)[-1], VERSION if "keys" in contents else 1):
         raise damaged(f"{where} does not match its checksum")
     try:
         manifest = _parse(contents)
@@ -183,9 +216,17 @@ def _parse(contents: dict[str, Any]) -> Manifest:
             Array(array["dtype"], array["shape"], array["stride"], [Chunk(*chunk) for chunk in array["chunks"]])
             for array in contents["arrays"]
         ],
-        tables=[SavedTable(*(table[f.name] for f in dataclasses.fields(SavedTable))) for table in contents["tables"]],
+        tables=[_parse_table(table) for table in contents["tables"]],
         model=dict(contents["model"].items()),
         extra=contents["extra"],
+        features={key: list(paths) for key, paths in contents.get("features", {}).items()},
+        keys={key: _KINDS_OF_KEYS[kind](**fields) for key, (kind, fields) in contents.get("keys", {}).items()},
+    )
+
+
+def _parse_table(table: dict[str, Any]) -> SavedTable:
+    return SavedTable(
+        table["weight"], table["rule"], table["slots"], table["group"], table["rate_is_callable"], table.get("steps")
     )
 
 
@@ -212,6 +253,19 @@ def check(manifest: Manifest) -> None:
     for table in manifest.tables:
         numbers = [table.weight, *table.slots.values()]
         _require(is_count(*numbers) and max(numbers) < len(manifest.arrays), "a table names an unlisted array")
+        _require(table.steps is None or is_count(table.steps), "a table has a bad count of steps")
+    for key, keys in manifest.keys.items():
+        _require(key in manifest.model and _are_keys_valid(keys, manifest.arrays), f"{key!r} has invalid keys")
+
+
+def _are_keys_valid(keys: SavedKeys, arrays: list[Array]) -> bool:
+    if isinstance(keys, SavedHashed):
+        return type(keys.seed) is int and 0 <= keys.seed < 2**64
+    if not is_count(*keys):
+        return False
+    by_row, last_seen, waiting = own = [arrays[number] for number in keys[:3]]
+    shapes_fit = len(by_row.shape) == 1 and last_seen.shape == by_row.shape and waiting.shape[1:] == [3]
+    return shapes_fit and all(array.dtype == "int64" for array in own)
 
 
 def _is_covered(array: Array) -> bool:

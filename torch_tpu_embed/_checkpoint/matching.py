@@ -6,94 +6,152 @@ import torch
 from torch import Tensor
 
 from torch_tpu_embed import _checks
-from torch_tpu_embed._checkpoint.manifest import DTYPES, Array, Manifest, Node, SavedTable
+from torch_tpu_embed._checkpoint.casts import Cast, may_overflow
+from torch_tpu_embed._checkpoint.manifest import (
+    DTYPES,
+    Manifest,
+    SavedHashed,
+    SavedKeys,
+    SavedTable,
+    SavedVocabulary,
+)
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._checkpoint.values import array_of
-from torch_tpu_embed._engine.table import Table
-from torch_tpu_embed._plan import WEIGHT
+from torch_tpu_embed._config import Hashed, Keys, Vocabulary
+from torch_tpu_embed._nn.tables import RuleTable, Table
+from torch_tpu_embed._rules import WEIGHT
 
 
 @dataclass
 class Targets:
-    """The numbers of the arrays that fill each table's fields and each tensor, and the tables' saved groups."""
+    """The numbers of the arrays that fill each table's fields and each tensor, and how tables were saved."""
 
-    tables: dict[Table, dict[str, int]] = field(default_factory=dict)
+    saved: Manifest  # under the model's keys
+    is_warm: bool  # whether the model may have grown or changed
+    tables: dict[RuleTable, dict[str, int]] = field(default_factory=dict)
     tensors: list[tuple[Tensor, int]] = field(default_factory=list)
-    groups: dict[Table, Node] = field(default_factory=dict)
+    sources: dict[RuleTable, SavedTable] = field(default_factory=dict)  # of the tables whose slots load
+    # A table with a vocabulary may have been saved with another capacity. The number is of its weight's array.
+    vocabularies: dict[Table, tuple[SavedVocabulary, int]] = field(default_factory=dict)
+    casts: list[Cast] = field(default_factory=list)  # those that some values would not survive
+    outcomes: dict[str, str] = field(default_factory=dict)  # what `warm_start` reports, by key
 
-    def lacks_slots(self, table: Table) -> bool:
-        return len(self.tables[table]) < len(table.storage.fields)
-
-
-def match(state: ModelState, saved: Manifest, where: str) -> Targets:
-    try:
-        return _match(state, saved)
-    except ValueError as error:
-        raise ValueError(f"The checkpoint in {where} does not fit the model: {error}") from None
+    def lacks_slots(self, table: RuleTable) -> bool:
+        return len(self.tables[table]) < len(table.rows.fields)
 
 
-def _match(state: ModelState, saved: Manifest) -> Targets:
-    _check_keys(state.keys(), list(saved.model))
-    saved_tables = {table.weight: table for table in saved.tables}
-    targets = Targets()
-    seen: dict[object, tuple[str, int]] = {}
-    for key, target in (state.tables | state.tensors).items():
+def match_exactly(state: ModelState, saved: Manifest) -> Targets:
+    problems, expected = [], set(state.keys())
+    if missing := sorted(expected.difference(saved.model)):
+        problems.append(f"it lacks {listed(missing)}")
+    if unexpected := sorted(saved.model.keys() - expected):
+        problems.append(f"the model has no {listed(unexpected)}")
+    if problems:
+        raise ValueError(f"{', and '.join(problems)}. Build the model as it was when it was saved, or use warm_start.")
+    return match_shared(state, saved, is_warm=False)
+
+
+def match_shared(state: ModelState, saved: Manifest, *, is_warm: bool) -> Targets:
+    """Matches the keys that both sides have. Keys that are tied in the model share their outcome."""
+    matcher = _Matcher(state, Targets(saved, is_warm))
+    own: dict[str, RuleTable | Tensor] = state.tables | state.tensors
+    firsts: dict[int, tuple[str, int, str]] = {}  # a key, its array and its outcome, by the identity of what it fills
+    for key, target in own.items():
+        if key not in saved.model:
+            continue
         number = array_of(saved.model[key])
         if number is None or number >= len(saved.arrays):
             raise ValueError(f"{key!r} was not saved as a dense tensor.")
-        first_key, first_number = seen.setdefault(target if isinstance(target, Table) else id(target), (key, number))
-        if first_number != number:
+        if id(target) in firsts and firsts[id(target)][1] != number:
+            first_key = firsts[id(target)][0]
             raise ValueError(f"{first_key!r} and {key!r} are tied in the model, but were saved apart. Untie them.")
-        if first_key != key:
-            continue
-        if isinstance(target, Table):
-            _match_table(key, target, number, saved_tables.get(number), saved, targets)
-        else:
-            _check_array(repr(key), saved.arrays[number], tuple(target.shape), target.dtype)
-            targets.tensors.append((target, number))
-    return targets
+        keyed = state.keyed.get(key)
+        check_same_keys(key, keyed.config.keys if keyed else None, saved.keys.get(key))
+        if id(target) not in firsts:
+            firsts[id(target)] = key, number, matcher.add(key, target, number)
+    outcomes = matcher.targets.outcomes = dict.fromkeys(state.keys(), "new")
+    outcomes.update({key: "loaded" for key in state.others if key in saved.model})
+    outcomes.update({key: firsts[id(target)][2] for key, target in own.items() if id(target) in firsts})
+    return matcher.targets
 
 
-def _check_keys(expected: list[str], found: list[str]) -> None:
-    problems = []
-    if missing := sorted(set(expected).difference(found)):
-        problems.append(f"it lacks {_list(missing)}")
-    if unexpected := sorted(set(found).difference(expected)):
-        problems.append(f"the model has no {_list(unexpected)}")
-    if problems:
-        raise ValueError(f"{', and '.join(problems)}. Build the model as it was when it was saved.")
+def check_same_keys(key: str, keys: Keys, saved: SavedKeys | None) -> None:
+    """Refuses a table in which the same ids would mean other rows. A vocabulary may have other settings."""
+    was = Hashed(saved.seed) if isinstance(saved, SavedHashed) else saved and Vocabulary()
+    if was != keys and not (isinstance(was, Vocabulary) and isinstance(keys, Vocabulary)):
+        old = "Vocabulary(...)" if isinstance(was, Vocabulary) else was
+        raise ValueError(f"table {key!r} was saved with keys={old}, but has keys={keys}. Give it the same keys.")
 
 
-def _list(keys: list[str]) -> str:
+def listed(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
-def _match_table(
-    key: str, table: Table, weight: int, source: SavedTable | None, saved: Manifest, targets: Targets
-) -> None:
-    rule, numbers = table.handle.rule, {WEIGHT: weight}
-    assert rule
-    if source:
-        numbers |= source.slots
-        if source.rule != type(rule).__name__ or numbers.keys() != table.storage.fields.keys():
+class _Matcher:
+    def __init__(self, state: ModelState, targets: Targets) -> None:
+        self.targets, self._saved, self._is_warm = targets, targets.saved, targets.is_warm
+        self._keyed, self._growing_tensors = state.keyed, state.growing_tensors()
+        self._sources = {table.weight: table for table in self._saved.tables}
+
+    def add(self, key: str, target: RuleTable | Tensor, number: int) -> str:
+        """Checks and notes that array `number` fills `target`, and returns the outcome."""
+        source, keys = self._sources.get(number), self._saved.keys.get(key)
+        if isinstance(keys, SavedVocabulary):
+            self.targets.vocabularies[self._keyed[key]] = keys, number
+        rows = self._saved_rows(key, target, number)
+        if isinstance(target, RuleTable):
+            has_same_rule = self._add_table(key, target, number, source, rows)
+        else:
+            self._check(repr(key), number, tuple(target.shape), rows, target.dtype)
+            has_same_rule = source is None
+            if not isinstance(keys, SavedVocabulary):
+                self.targets.tensors.append((target, number))
+        if not has_same_rule:
+            return "weights only"
+        return "grown" if rows is not None and rows < target.shape[0] else "loaded"
+
+    def _saved_rows(self, key: str, target: RuleTable | Tensor, number: int) -> int | None:
+        """How many rows a table must have been saved with, if that may differ from its own number."""
+        keys, shape = self._saved.keys.get(key), self._saved.arrays[number].shape
+        if isinstance(keys, SavedVocabulary):
+            return self._saved.arrays[keys.keys].rows
+        if not self._is_warm or not shape or not (isinstance(target, RuleTable) or id(target) in self._growing_tensors):
+            return None
+        if keys and shape[0] != target.shape[0]:
+            raise ValueError(
+                f"the hashed table {key!r} was saved with {shape[0]} rows, but has {target.shape[0]}, so its keys "
+                f"would read other rows. Keep its size, or start it afresh with rename={{{key!r}: 'unused'}}."
+            )
+        return min(shape[0], target.shape[0])
+
+    def _add_table(self, key: str, table: RuleTable, weight: int, source: SavedTable | None, rows: int | None) -> bool:
+        """Returns whether it was saved with the same kind of rule."""
+        numbers = {WEIGHT: weight}
+        if source and source.rule == table.formula.name and {WEIGHT, *source.slots} == table.rows.fields.keys():
+            numbers |= source.slots
+            self.targets.sources[table] = source
+        elif source and not self._is_warm:
             raise ValueError(
                 f"table {key!r} was saved with {source.rule} and the slots {_checks.show(list(source.slots))}, but "
-                f"has {type(rule).__name__}. Give it the same rule, or none to load only its weights."
+                f"has {table.formula.name}. Give it the same rule, or load only its weights with warm_start."
             )
-        # What a function last returned, perhaps nothing yet, is no rate for a table that now has a number.
-        if callable(rule.learning_rate) or not source.rate_is_callable:
-            targets.groups[table] = source.group
-    for name, number in numbers.items():
-        subject = f"table {key!r}" if name == WEIGHT else f"slot {name!r} of table {key!r}"
-        _check_array(subject, saved.arrays[number], table.shapes()[name], table.storage.fields[name].dtype)
-    targets.tables[table] = numbers
+        for name, number in numbers.items():
+            subject = f"table {key!r}" if name == WEIGHT else f"slot {name!r} of table {key!r}"
+            self._check(subject, number, table.shapes()[name], rows, table.rows.fields[name].dtype)
+        self.targets.tables[table] = numbers
+        return table in self.targets.sources
 
-
-def _check_array(subject: str, array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    if tuple(array.shape) != shape:
-        raise ValueError(f"{subject} was saved with shape {array.shape}, but has shape {list(shape)}.")
-    if DTYPES[array.dtype] != dtype:
-        raise ValueError(
-            f"{subject} was saved as {DTYPES[array.dtype]}, but is {dtype}. Load it in the dtype that it was saved "
-            "in, and then convert the model."
-        )
+    def _check(self, subject: str, number: int, shape: tuple[int, ...], rows: int | None, dtype: torch.dtype) -> None:
+        array = self._saved.arrays[number]
+        if tuple(array.shape) != (shape if rows is None else (rows, *shape[1:])):
+            fix = "A model whose tables have grown needs warm_start."
+            if self._is_warm:
+                fix = "Only a table may grow, and only in its rows. To start this afresh, pass rename={key: 'unused'}."
+            raise ValueError(f"{subject} was saved with shape {array.shape}, but has shape {list(shape)}. {fix}")
+        if DTYPES[array.dtype] != dtype and not (self._is_warm and torch.can_cast(DTYPES[array.dtype], dtype)):
+            raise ValueError(
+                f"{subject} was saved as {DTYPES[array.dtype]}, but is {dtype}. Load it in the dtype that it was saved "
+                "in, and then convert the model."
+            )
+        if may_overflow(DTYPES[array.dtype], dtype):
+            self.targets.casts.append(Cast(subject, number, dtype))

@@ -2,24 +2,36 @@
 
 import contextlib
 import itertools
-import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from torch_tpu_embed import _xla
-from torch_tpu_embed._checkpoint import dense, manifest, values
-from torch_tpu_embed._checkpoint.chunks import ChunkWriter, size_problem
+from torch_tpu_embed._checkpoint import dense, manifest, values, vocabularies
+from torch_tpu_embed._checkpoint.chunks import ChunkWriter
+from torch_tpu_embed._checkpoint.commits import commit, sweep
 from torch_tpu_embed._checkpoint.folder import Folder, Path, open_folder
-from torch_tpu_embed._checkpoint.manifest import Array, Chunk, File, Manifest, SavedTable, dtype_name
+from torch_tpu_embed._checkpoint.manifest import (
+    Array,
+    Chunk,
+    File,
+    Manifest,
+    SavedHashed,
+    SavedKeys,
+    SavedTable,
+    dtype_name,
+)
+from torch_tpu_embed._checkpoint.participants import progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
-from torch_tpu_embed._checkpoint.team import Team, spmd_hosts
-from torch_tpu_embed._engine.table import Table
-from torch_tpu_embed._plan import WEIGHT
+from torch_tpu_embed._config import Hashed
+from torch_tpu_embed._exchange.ranks import Ranks
+from torch_tpu_embed._nn.dtensors import is_dtensor
+from torch_tpu_embed._nn.tables import RuleTable, Table
+from torch_tpu_embed._rules import WEIGHT
+from torch_tpu_embed._runtime import host_count, sync_devices_of
+from torch_tpu_embed._torch_compat import never_compiled
 
 
-@torch._disable_dynamo
+@never_compiled
 def save(model: nn.Module, path: Path, extra: Any = None) -> None:
     """Saves a whole model, with its tables' slots and rates, a block at a time.
 
@@ -31,26 +43,31 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
         path: A folder, new or existing, or its fsspec URL.
         extra: What `load` will return, such as the state dicts of the dense optimizer and of a scheduler:
             nested dicts, lists, tuples, tensors, strings, numbers and None.
+
+    Example:
+        >>> model = te.Embedding(1000, 16, optimizer=te.Adagrad(0.1))
+        >>> te.save(model, "run", extra={"step": 100})
     """
-    team = Team(model)
-    with team.together():
+    ranks = ranks_of(model)
+    with ranks.together():
         contents, folder = _Contents(ModelState(model), extra), open_folder(path)
-    team.require_same(contents.table_layout, "tables")
-    data_folder = manifest.data_folder(team.gather(manifest.new_token())[0])
+    require_same(ranks, contents.table_layout, "tables")
+    require_same(ranks, contents.sharded_layout(), "sharded tensors in the model or in extra")
+    data_folder = manifest.data_folder(ranks.gather(manifest.new_token())[0])
     try:
-        with team.together():
-            if team.rank == 0:
-                _sweep(folder)  # the leftovers of a killed save may hold the space that this one needs
-        with team.together():
+        with ranks.together():
+            if ranks.rank == 0:
+                sweep(folder)  # the leftovers of a killed save may hold the space that this one needs
+        with ranks.together():
             folder.create(data_folder)
-        written = team.gather(_write(contents, folder, data_folder, team))
-        with team.together():
-            if team.rank == 0:
-                _commit(folder, contents.manifest(data_folder, written))
+        written = ranks.gather(_write(contents, folder, data_folder, ranks))
+        with ranks.together():
+            if ranks.rank == 0:
+                commit(folder, contents.manifest(data_folder, written))
     except Exception:
-        if team.rank == 0:
+        if ranks.rank == 0:
             with contextlib.suppress(Exception):
-                _sweep(folder)
+                sweep(folder)
         raise
 
 
@@ -63,21 +80,29 @@ class _Contents:
         self._numbers: dict[int, int] = {}  # by the identity of their tensor
         # Sharded arrays come first, so that they have the same numbers on every rank.
         self.fields = {table: self._add_fields(table) for table in dict.fromkeys(state.tables.values())}
+        key_maps = dict.fromkeys(table.key_map for table in state.keyed.values() if table.key_map)
+        self.vocabularies = {key_map: vocabularies.add_arrays(key_map, self.arrays) for key_map in key_maps}
+        self._keys = {key: self._describe_keys(table) for key, table in state.keyed.items()}
         self.table_layout = [list(state.tables), [[array.dtype, array.shape] for array in self.arrays]]
         self._tables = [self._describe(table, numbers) for table, numbers in self.fields.items()]
         self._model = {key: {"tensor": self.fields[table][WEIGHT]} for key, table in state.tables.items()}
         for key, value in (state.tensors | state.others).items():
             self._model[key] = values.encode(value, f"The model's {key!r}", self._add_tensor)
         self._extra = values.encode(extra, "extra", self._add_tensor)
-        if any(tensor.device.type == "xla" for tensor in self.tensors.values()):
-            _xla.sync()
+        self._readers = state.readers()
+        sync_devices_of(self.tensors.values())
 
-    def _add_fields(self, table: Table) -> dict[str, int]:
-        exchange, numbers = table.storage.backend.exchange, {}
-        writers = spmd_hosts() if exchange.parts > 1 else exchange.shards
+    def sharded_layout(self) -> list[tuple[str, list[int]]]:
+        """The DTensors, which all ranks gather one after another."""
+        arrays = [self.arrays[number] for number, tensor in self.tensors.items() if is_dtensor(tensor)]
+        return [(array.dtype, array.shape) for array in arrays]
+
+    def _add_fields(self, table: RuleTable) -> dict[str, int]:
+        exchange, numbers = table.rows.stack.exchange, {}
+        writers = host_count() if exchange.parts > 1 else exchange.shards
         for name, shape in table.shapes().items():
             numbers[name] = len(self.arrays)
-            self.arrays.append(Array(dtype_name(table.storage.fields[name].dtype), list(shape), writers))
+            self.arrays.append(Array(dtype_name(table.rows.fields[name].dtype), list(shape), writers))
         return numbers
 
     def _add_tensor(self, tensor: Tensor) -> int:
@@ -87,16 +112,21 @@ class _Contents:
             self.arrays.append(Array(dtype_name(tensor.dtype), list(tensor.shape)))
         return self._numbers[id(tensor)]
 
-    def _describe(self, table: Table, numbers: dict[str, int]) -> SavedTable:
-        handle = table.handle
-        assert handle.rule
+    def _describe(self, table: RuleTable, numbers: dict[str, int]) -> SavedTable:
         return SavedTable(
             weight=numbers[WEIGHT],
-            rule=type(handle.rule).__name__,
+            rule=table.formula.name,
             slots={name: number for name, number in numbers.items() if name != WEIGHT},
-            group=values.encode(handle.saved_group(), f"The group of table {handle.name!r}", self._add_tensor),
-            rate_is_callable=callable(handle.rule.learning_rate),
+            group=values.encode(table.rate.saved(), f"The group of table {table.name!r}", self._add_tensor),
+            rate_is_callable=table.rate.is_callable,
+            steps=table.rate.steps,
         )
+
+    def _describe_keys(self, table: Table) -> SavedKeys:
+        if table.key_map:
+            return self.vocabularies[table.key_map]
+        assert isinstance(table.config.keys, Hashed)
+        return SavedHashed(table.config.keys.seed)
 
     def manifest(self, data_folder: str, written: list[Any]) -> Manifest:
         """`written` has the files and the chunks of each rank."""
@@ -105,83 +135,52 @@ class _Contents:
             files.update({name: File(*file) for name, file in own_files.items()})
             for number, chunk in own_chunks:
                 self.arrays[number].chunks.append(Chunk(*chunk))
-        return Manifest(data_folder, files, self.arrays, self._tables, self._model, self._extra)
+        return Manifest(
+            data_folder, files, self.arrays, self._tables, self._model, self._extra, self._readers, self._keys
+        )
 
 
-def _write(contents: _Contents, folder: Folder, data_folder: str, team: Team) -> tuple[Any, Any]:
+def _write(contents: _Contents, folder: Folder, data_folder: str, ranks: Ranks) -> tuple[Any, Any]:
     """Writes this rank's files. Ranks keep in step, so that a failure stops all of them at the same block."""
     total = sum(array.rows * array.row_bytes // array.stride for array in contents.arrays)
-    with team.progress("Saving", total) as bar:
-        writer = ChunkWriter(folder, data_folder, team.rank, bar.update)
+    with progress_bar(ranks, "Saving", total) as bar:
+        writer = ChunkWriter(folder, data_folder, ranks.rank, bar.update)
         for table, numbers in contents.fields.items():
-            _write_table(table, numbers, contents.arrays[numbers[WEIGHT]].stride, writer, team)
-        _write_tensors(contents, writer, team)
-        with team.together():
+            _write_table(table, numbers, contents.arrays[numbers[WEIGHT]].stride, writer, ranks)
+        for key_map, saved in contents.vocabularies.items():
+            vocabularies.write_keys(key_map, saved, contents.arrays, writer, ranks)
+        _write_tensors(contents, writer, ranks)
+        with ranks.together():
             writer.flush()
     return writer.files, writer.chunks
 
 
-def _write_table(table: Table, numbers: dict[str, int], writers: int, writer: ChunkWriter, team: Team) -> None:
-    storage = table.storage
-    for start, stop in storage.blocks():
-        with team.together():
-            if writers == 1 and team.rank > 0 and spmd_hosts() == 1:
+def _write_table(table: RuleTable, numbers: dict[str, int], writers: int, writer: ChunkWriter, ranks: Ranks) -> None:
+    for start, stop in table.rows.blocks():
+        with ranks.together():
+            if writers == 1 and ranks.rank > 0 and host_count() == 1:
                 continue
-            ids = storage.own_ids(start, stop)
+            ids = table.rows.own_ids(start, stop)
             # The hosts of a mesh all see every row, and share them out.
-            share = slice(team.rank, None, writers) if ids.step < writers else slice(None)
-            for name, rows in storage.read_own(start, stop, list(numbers)).items():
-                if team.rank < writers:
+            share = slice(ranks.rank, None, writers) if ids.step < writers else slice(None)
+            for name, rows in table.rows.read_own(start, stop, list(numbers)).items():
+                if ranks.rank < writers:
                     writer.add(numbers[name], ids[share].start, rows[share])
 
 
-def _write_tensors(contents: _Contents, writer: ChunkWriter, team: Team) -> None:
-    """Rank 0 writes them. The other hosts of an SPMD program must run the same reads."""
+def _write_tensors(contents: _Contents, writer: ChunkWriter, ranks: Ranks) -> None:
+    """Rank 0 writes them. The other hosts of an SPMD program, and all holders of a DTensor, run the same reads."""
     tensors = contents.tensors
-    if team.rank > 0:
-        tensors = {n: tensor for n, tensor in tensors.items() if tensor.device.type == "xla" and spmd_hosts() > 1}
-    on_xla = [number for number, tensor in tensors.items() if tensor.device.type == "xla"]
+    on_all_hosts = {n: tensor for n, tensor in tensors.items() if dense.is_read_together(tensor)}
+    if ranks.rank > 0:
+        tensors = on_all_hosts
     blocks = (
         (number, first, rows)
-        for number in dict.fromkeys([*on_xla, *tensors])
+        for number in dict.fromkeys([*on_all_hosts, *tensors])
         for first, rows in dense.read_blocks(tensors[number], contents.arrays[number])
     )
-    for _ in range(team.gather(sum(len(dense.blocks(contents.arrays[number])) for number in tensors))[0]):
-        with team.together():
+    for _ in range(ranks.gather(sum(len(dense.blocks(contents.arrays[number])) for number in tensors))[0]):
+        with ranks.together():
             for block in itertools.islice(blocks, 1):
-                if team.rank == 0:
+                if ranks.rank == 0:
                     writer.add(*block)
-
-
-def _commit(folder: Folder, saved: Manifest) -> None:
-    manifest.check(saved)
-    if problem := size_problem(folder, saved):
-        raise OSError(
-            f"The checkpoint was not saved: {problem}. Every rank must pass the same folder, on storage that they "
-            "all see, and nothing else may save there at the same time."
-        )
-    folder.publish(manifest.NAME, manifest.render(saved), scratch=f"{saved.folder}/{manifest.NAME}")
-    try:
-        _sweep(folder)
-    except OSError as error:
-        warnings.warn(f"The checkpoint was saved, but older files remain until the next save: {error}", stacklevel=4)
-
-
-def _sweep(folder: Folder) -> None:
-    """Removes the data of every save but the one that the manifest names now.
-
-    It asks the manifest, since a remote write that reported a failure may yet have happened.
-    """
-    try:
-        live = manifest.read(folder).folder
-    except FileNotFoundError:
-        live = None
-    except ValueError:  # damaged, or of a later format: any of the data may be its own
-        return
-    for name in filter(manifest.DATA_FOLDER.fullmatch, folder.listing().keys() - {live}):
-        files = folder.listing(name)
-        ours = [file for file in files if manifest.DATA_FILE.fullmatch(file) or file == manifest.NAME]
-        for file in ours:
-            folder.remove(f"{name}/{file}")
-        if len(ours) == len(files):
-            folder.remove_empty_folder(name)

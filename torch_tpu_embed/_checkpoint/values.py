@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_tpu_embed import _checks
+from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._checkpoint.manifest import DTYPES, Node, dtype_name, is_count
+from torch_tpu_embed._nn.dtensors import is_dtensor
 
 MAX_DEPTH = 64
 _EXACT_IN_JSON = 2**53
@@ -43,10 +44,10 @@ def encode(value: Any, where: str, add_tensor: Callable[[Tensor], int], depth: i
         return items if kind is list else {_TAGS[kind]: items}
     if kind in _MAPPINGS.values():
         node = {_TAGS[kind]: [[inner(key), inner(item, f"[{_checks.show(key)}]")] for key, item in value.items()]}
-        if hasattr(value, "_metadata"):  # the module versions of a state dict
-            node["metadata"] = inner(value._metadata, "._metadata")
+        if (metadata := _torch_compat.module_metadata(value)) is not None:
+            node["metadata"] = inner(metadata, "._metadata")
         return node
-    if kind in (Tensor, nn.Parameter):
+    if kind in (Tensor, nn.Parameter) or is_dtensor(value):
         return _encode_tensor(value, where, add_tensor)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in DTYPES and value.dtype.kind != "V":
         tensor = torch.from_numpy(np.array(value, value.dtype.name, order="C"))
@@ -66,13 +67,30 @@ def _encode_tensor(tensor: Tensor, where: str, add_tensor: Callable[[Tensor], in
         raise TypeError(f"{where} has dtype {tensor.dtype}, which a checkpoint cannot hold. Convert it first.")
     if not tensor.is_sparse:
         return {"tensor": add_tensor(tensor)}
-    parts = [add_tensor(tensor._indices()), add_tensor(tensor._values())]
+    parts = [add_tensor(part) for part in _torch_compat.raw_coo_entries(tensor)]
     return {"sparse_coo": parts, "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
 
 
 def array_of(node: Node) -> int | None:
     """The number of the array, if `node` is a dense tensor."""
     return node["tensor"] if isinstance(node, dict) and is_count(node.get("tensor")) else None
+
+
+def arrays_in(node: Node) -> set[int]:
+    """The numbers of all arrays that `decode` would ask for."""
+    numbers, nodes = set(), [node]
+    while nodes:
+        match nodes.pop():
+            case list(items):
+                nodes += items
+            case {"tensor": number} | {"ndarray": number} | {"numpy_scalar": number}:
+                if is_count(number):
+                    numbers.add(number)
+            case {"sparse_coo": list(parts)}:
+                nodes += [{"tensor": number} for number in parts]
+            case dict(entries):
+                nodes += entries.values()
+    return numbers
 
 
 def decode(node: Node, get_tensor: Callable[[int], Tensor]) -> Any:
@@ -102,6 +120,6 @@ def decode(node: Node, get_tensor: Callable[[int], Tensor]) -> Any:
     for tag in node.keys() & _MAPPINGS.keys():
         mapping = _MAPPINGS[tag](dict(decode(node[tag], get_tensor)))
         if "metadata" in node:
-            mapping._metadata = decode(node["metadata"], get_tensor)
+            _torch_compat.set_module_metadata(mapping, decode(node["metadata"], get_tensor))
         return mapping
     raise ValueError(f"Unknown kind of value: {_checks.show(node)}")

@@ -1,13 +1,15 @@
 """Turns every kind of input into one form: valid ids, the bags that they fall in, and their gains."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from torch_tpu_embed._config import Keys
 from torch_tpu_embed._inputs import errors
-from torch_tpu_embed._inputs.kinds import Dense, Input, Jagged, Sparse, check_size
+from torch_tpu_embed._inputs.kinds import Dense, Input, Jagged, Sparse
+from torch_tpu_embed._keys.hashing import as_keys
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,14 @@ class Feature:
     padding_id: int | None = None
     drops_invalid_ids: bool = False
     key: str = ""  # in a KeyedJaggedTensor
+    table_keys: Keys = field(default=None, repr=False)
 
 
 class Bags(NamedTuple):
     """Output vector `b` is the sum of `gains[e] * table[ids[e]]` over `splits[b] <= e < splits[b + 1]`.
 
     Whether `splits` and `gains` are None follows from the configuration and the kind of input, never from
-    the ids, so that it cannot cause a compile.
+    the ids, so that it cannot cause a compile. For a table with keys, `make_bags` leaves the int64 keys as `ids`.
     """
 
     ids: np.ndarray
@@ -39,7 +42,8 @@ class Bags(NamedTuple):
     shape: tuple[int, ...]  # of the output, without dim
     dropped: int = 0
 
-    def bounds(self) -> np.ndarray:
+    def explicit_splits(self) -> np.ndarray:
+        """`splits`, also where each bag is one id."""
         return np.arange(len(self.ids) + 1) if self.splits is None else self.splits
 
 
@@ -61,8 +65,10 @@ class _Grouped(NamedTuple):
 def make_bags(feature: Feature, value: Input, weights: np.ndarray | None = None) -> Bags:
     """Validates one feature's input, and applies its padding, sequence length and combiner."""
     grouped = _group(feature, value)
-    check_size(math.prod(grouped.shape), "output vectors", feature.subject)
+    errors.check_size(math.prod(grouped.shape), "output vectors", feature.subject)
     ids = _as_integers(feature, grouped.ids)
+    if feature.table_keys:
+        ids = as_keys(ids)
     present, dropped = _present(feature, grouped, ids)
     if weights is not None:
         weights = _checked_weights(feature, grouped, weights)
@@ -89,6 +95,7 @@ def _group(feature: Feature, value: Input) -> _Grouped:
     one_each = len(shape) == 1 or (isinstance(value, Dense) and shape == feature.output_shape)
     outer, width = (shape, 1) if one_each else (shape[:-1], shape[-1])
     count = math.prod(outer)
+    errors.check_size(count, "bags", feature.subject)
     if feature.output_shape is not None and math.prod(feature.output_shape) != count:
         raise ValueError(
             f"{feature.subject}: Inconsistent shape founded for input feature. Its input of shape "
@@ -125,13 +132,22 @@ def _as_integers(feature: Feature, ids: np.ndarray) -> np.ndarray:
     if ids.dtype in (np.int64, np.int32, np.uint64):
         return ids
     if ids.dtype.kind not in "iu" and len(ids):
-        raise ValueError(f"{feature.subject}: ids must be integers. Received {ids.dtype}; convert them with .long().")
+        fix = "convert them with .long(), or an array with .astype('int64'), once missing values are filled"
+        if errors.holds_text(ids):
+            fix = errors.HASH_STRINGS
+        elif ids.dtype.kind == "f" and feature.table_keys:
+            fix = errors.KEYS_AS_FLOATS
+        elif ids.dtype.kind == "O":
+            fix = "for a column of lists, use Ragged.from_lists(column)"
+        raise ValueError(f"{feature.subject}: ids must be integers. Received {ids.dtype}; {fix}.")
     return ids.astype(np.int64)
 
 
 def _present(feature: Feature, grouped: _Grouped, ids: np.ndarray) -> tuple[np.ndarray | None, int]:
     """Which entries count (None if all do, by configuration), and how many invalid ids are dropped."""
     present = None if feature.padding_id is None else ids != feature.padding_id
+    if feature.table_keys:
+        return present, 0
     unsigned: np.ndarray = ids.view(np.uint32 if ids.itemsize == 4 else np.uint64)  # negative ids become large
     size = feature.vocabulary_size
     if not feature.drops_invalid_ids and (not len(ids) or unsigned.max() < size):

@@ -1,35 +1,94 @@
-"""`Batch`, and the callable that makes one from a user's features."""
+"""`Batch`, and `Inputs`, which makes one from a user's features."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch_tpu_embed._inputs import kinds
+import numpy as np
+
+from torch_tpu_embed._config import Hashed, Vocabulary
+from torch_tpu_embed._inputs import errors, kinds
 from torch_tpu_embed._inputs.bags import Bags, Feature, make_bags
-from torch_tpu_embed._inputs.entries import StackBatch, stack_bags
+from torch_tpu_embed._inputs.entries import Entries, StackBatch, stack_bags
+from torch_tpu_embed._inputs.key_batch import KeyBatch
 from torch_tpu_embed._inputs.keyed import is_keyed_jagged, split_keyed
 from torch_tpu_embed._inputs.structure import Structure
-from torch_tpu_embed._plan import RowMap, Stack
+from torch_tpu_embed._keys.hashing import hashed_rows
+from torch_tpu_embed._plan import RowMap, StackPlan
+from torch_tpu_embed._spans import span
+
+# This stands for a feature that was given as None. To its stack it is a feature with no samples.
+SKIPPED = Bags(np.empty(0, np.int64), None, None, (0,))
 
 
 class Batch:
-    """Checked, deduplicated ids, as `TPUEmbedding.prepare` returns them. Its contents are private.
+    """Checked, deduplicated ids, as `TPUEmbedding.prepare` returns them. Its constructor and contents are private.
 
     It holds no tensors, so loaders leave it on the host. Bad input travels inside it and is raised by the
     lookup, because `MpDeviceLoader` would turn an exception into a silent end of the epoch.
+
+    Example:
+        >>> embedding = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(100, 4)), te.SGD())
+        >>> batch = embedding.prepare(te.Ragged.from_lists([[3, 14], [15]]))
+        >>> batch, embedding(batch).shape
+        (Batch(ids=3), torch.Size([2, 4]))
     """
 
-    __slots__ = ("_dropped", "_error", "_fingerprint", "_stacks")
+    __slots__ = ("_dropped", "_error", "_fingerprint", "_skipped", "_stacks")
 
     def __init__(
-        self, fingerprint: str, stacks: Sequence[StackBatch], dropped: Sequence[int], error: Exception | None
+        self,
+        fingerprint: str,
+        stacks: Sequence[StackBatch | KeyBatch],
+        dropped: Sequence[int],
+        error: Exception | None,
+        skipped: tuple[int, ...] = (),
     ) -> None:
         self._fingerprint, self._stacks, self._dropped, self._error = fingerprint, stacks, dropped, error
+        self._skipped = skipped
 
     def __repr__(self) -> str:
         if self._error:
             return f"Batch(error={self._error!r})"
-        return f"Batch(ids={sum(len(part.keys) for stack in self._stacks for part in stack.parts)})"
+        return f"Batch(ids={sum(map(_id_count, self._stacks))})"
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """The form that pickle gives any class with slots, with the inner classes as plain tuples."""
+        state = {name: getattr(self, name) for name in self.__slots__}
+        return None, {**state, "_stacks": [_pickled(share) for share in self._stacks]}
+
+    def __setstate__(self, pickled: tuple[None, dict[str, Any]]) -> None:
+        _, state = pickled
+        self._fingerprint, self._dropped, self._error = state["_fingerprint"], state["_dropped"], state["_error"]
+        self._skipped = state.get("_skipped", ())
+        self._stacks = [_restored(share) for share in state["_stacks"]]
+
+
+def _id_count(share: StackBatch | KeyBatch) -> int:
+    if isinstance(share, KeyBatch):
+        return sum(len(bags.ids) for bags in share.bags)
+    return sum(len(part.addresses) for part in share.parts)
+
+
+def _pickled(share: StackBatch | KeyBatch) -> Any:
+    return share.pickled() if isinstance(share, KeyBatch) else ([tuple(part) for part in share.parts], share.shapes)
+
+
+def _restored(pickled: Any) -> StackBatch | KeyBatch:
+    if isinstance(pickled, dict):
+        return KeyBatch.restore(pickled)
+    parts, shapes = pickled
+    return StackBatch(tuple(Entries.restore(*part) for part in parts), shapes)
+
+
+class Contents(NamedTuple):
+    """What a `Batch` holds. With an `error`, the rest is empty."""
+
+    stacks: Sequence[StackBatch | KeyBatch]
+    dropped: Sequence[int]  # how many invalid ids each feature lost
+    error: Exception | None
+    skipped: tuple[int, ...] = ()  # the features that were given as None
 
 
 class Route(NamedTuple):
@@ -37,62 +96,105 @@ class Route(NamedTuple):
 
     row_map: RowMap
     features: tuple[int, ...]
-    members: tuple[int, ...]
+    members: tuple[int, ...]  # the table of each of the features
     parts: int
 
+    def members_read(self, skipped: Sequence[int]) -> frozenset[int]:
+        """The tables that are read by a feature other than the `skipped` ones."""
+        return frozenset(member for feature, member in zip(self.features, self.members) if feature not in skipped)
 
-class Preparer:
-    """The host half of a lookup: `prepare(features, weights=None) -> Batch`.
 
-    It is small, stateless and picklable, so it can run in loader workers.
-    """
+def plan_routes(features: Sequence[Feature], plans: Sequence[StackPlan], parts: int) -> list[Route]:
+    routes = []
+    for plan in plans:
+        member_of = {table: member for member, table in enumerate(plan.tables)}
+        readers = sorted((member_of[one.table], i) for i, one in enumerate(features) if one.table in member_of)
+        members, numbers = zip(*readers)
+        routes.append(Route(plan.row_map, numbers, members, min(parts, plan.row_map.shards)))
+    return routes
 
-    def __init__(self, structure: Structure, features: Sequence[Feature], stacks: Sequence[Stack], parts: int) -> None:
-        self._structure, self._features = structure, tuple(features)
-        self._routes = []
-        for stack in stacks:
-            member_of = {table: member for member, table in enumerate(stack.tables)}
-            readers = sorted((member_of[f.table], i) for i, f in enumerate(features) if f.table in member_of)
-            members, indices = zip(*readers)
-            self._routes.append(Route(stack.row_map, indices, members, parts if stack.rule else 1))
-        description = repr((structure.outline(), self._features, self._routes))
+
+class Inputs:
+    """Turns a module's features into batches. It never changes, so copies of it in loader workers stay right."""
+
+    def __init__(self, structure: Structure, features: Sequence[Feature], routes: Sequence[Route]) -> None:
+        self.structure, self.features, self.routes = structure, tuple(features), list(routes)
+        # Pickled batches carry this digest, so the text must stay the same for the same configuration.
+        description = repr((structure.outline(), self.features, self.routes))
+        if any(keys := [feature.table_keys for feature in self.features]):
+            description += repr(keys)
         self._fingerprint = hashlib.sha256(description.encode()).hexdigest()
 
-    def __call__(self, features: Any, weights: Any = None) -> Batch:
-        return self._pack(lambda: self._read(features, weights))
+    def pickled(self) -> dict[str, Any]:
+        """The plain values that `restore` takes."""
+        return {
+            "structure": self.structure.skeleton(),
+            "features": [_pickled_feature(feature) for feature in self.features],
+            "routes": [(route.row_map.sizes, route.row_map.shards, *route[1:]) for route in self.routes],
+        }
 
-    def _pack(self, read: Callable[[], Sequence[Bags]]) -> Batch:
-        """The batch of the bags that `read` returns, one for each feature, or of the error that it raises."""
-        try:
-            bags = read()
-            stacks = [
-                stack_bags(route.row_map, route.members, [bags[i] for i in route.features], route.parts)
-                for route in self._routes
-            ]
-        except Exception as error:
-            return Batch(self._fingerprint, (), (), error)
-        return Batch(self._fingerprint, stacks, [feature.dropped for feature in bags], None)
+    @staticmethod
+    def restore(pickled: dict[str, Any]) -> "Inputs":
+        routes = [Route(RowMap(sizes, shards), *rest) for sizes, shards, *rest in pickled["routes"]]
+        return Inputs(Structure(pickled["structure"]), [Feature(**one) for one in pickled["features"]], routes)
 
-    def _error_in(self, batch: Batch) -> Exception | None:
-        if batch._fingerprint != self._fingerprint:
-            return ValueError(
-                "This Batch was prepared for another configuration of tables, features or shards. "
-                "Make it with this module's own prepare."
-            )
-        return batch._error
-
-    def _read(self, features: Any, weights: Any) -> list[Bags]:
+    def read(self, features: Any, weights: Any) -> list[Bags]:
+        """The checked bags of each feature, or `SKIPPED`."""
         all_ids: Sequence[Any]
         if is_keyed_jagged(features):
             if weights is not None:
                 raise ValueError("A KeyedJaggedTensor carries its own weights. Leave `weights` out.")
-            all_ids, all_weights = split_keyed(features, self._features)
+            all_ids, all_weights = split_keyed(features, self.features)
         else:
-            all_ids = self._structure.flatten(features, "features")
-            all_weights = self._structure.flatten(weights, "weights", optional=True)
-        bags = []
-        for feature, value, weight in zip(self._features, all_ids, all_weights):
-            ids = kinds.read(value, feature.subject)
+            all_ids = self.structure.flatten(features, "features", optional=True)
+            all_weights = self.structure.flatten(weights, "weights", optional=True)
+        inputs = {i: kinds.read(ids, self.features[i].subject) for i, ids in enumerate(all_ids) if ids is not None}
+        if not inputs:
+            raise ValueError("Every feature is None. Give at least one; Tensor, SparseTensor or RaggedTensor expected.")
+        for route in self.routes:
+            errors.check_size(sum(inputs[i].values.size for i in route.features if i in inputs), "ids", "One lookup")
+        bags = [SKIPPED] * len(self.features)
+        for number, ids in inputs.items():
+            feature, weight = self.features[number], all_weights[number]
             gains = None if weight is None else kinds.read_weights(weight, ids, feature.subject)
-            bags.append(make_bags(feature, ids, gains))
+            bags[number] = make_bags(feature, ids, gains)
         return bags
+
+    def pack(self, read: Callable[[], Sequence[Bags]]) -> Batch:
+        """The batch of the bags that `read` returns, one for each feature, or of the error that it raises."""
+        try:
+            with span("prepare"):
+                bags = read()
+                stacks = [self._share(route, bags) for route in self.routes]
+        except Exception as error:
+            return Batch(self._fingerprint, (), (), error)
+        skipped = tuple(number for number, feature in enumerate(bags) if feature is SKIPPED)
+        return Batch(self._fingerprint, stacks, [feature.dropped for feature in bags], None, skipped)
+
+    def _share(self, route: Route, bags: Sequence[Bags]) -> StackBatch | KeyBatch:
+        """Vocabularies have stacks of their own, and only the training process knows their rows."""
+        if isinstance(self.features[route.features[0]].table_keys, Vocabulary):
+            return KeyBatch.of(route.members, [bags[i] for i in route.features])
+        own = [with_hashed_rows(self.features[i], bags[i]) for i in route.features]
+        return stack_bags(route.row_map, route.members, own, route.parts)
+
+    def unpack(self, batch: Batch) -> Contents:
+        """The only way into a batch. One that was made for other tables has only an error."""
+        if batch._fingerprint != self._fingerprint:
+            error = ValueError(
+                "This Batch was prepared for another configuration of tables, features or shards. "
+                "Make it with this module's own prepare."
+            )
+            return Contents((), (), error)
+        return Contents(batch._stacks, batch._dropped, batch._error, batch._skipped)
+
+
+def _pickled_feature(feature: Feature) -> dict[str, Any]:
+    values = {field.name: getattr(feature, field.name) for field in dataclasses.fields(feature)}
+    return {name: value for name, value in values.items() if name != "table_keys" or value}
+
+
+def with_hashed_rows(feature: Feature, bags: Bags) -> Bags:
+    if not isinstance(feature.table_keys, Hashed):
+        return bags
+    return bags._replace(ids=hashed_rows(bags.ids, feature.table_keys.seed, feature.vocabulary_size))

@@ -37,8 +37,8 @@ def split_keyed(keyed: Any, features: Sequence[Feature]) -> tuple[list[Ragged], 
             )
         index = keys.index(feature.key)
         first = sum(strides[:index])
-        bounds = splits[first : first + strides[index] + 1]
-        run, bounds = slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
-        ids.append(Ragged(values[run], bounds))
-        gains.append(None if weights is None else Ragged(weights[run], bounds))
+        own_splits = splits[first : first + strides[index] + 1]
+        run, own_splits = slice(int(own_splits[0]), int(own_splits[-1])), own_splits - own_splits[0]
+        ids.append(Ragged(values[run], own_splits))
+        gains.append(None if weights is None else Ragged(weights[run], own_splits))
     return ids, gains

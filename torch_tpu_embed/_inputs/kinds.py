@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_tpu_embed import _checks
+from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._inputs import errors
-from torch_tpu_embed._inputs.ragged import Ragged
+from torch_tpu_embed._inputs.ragged import Ragged, as_array
 from torch_tpu_embed._inputs.structure import MISMATCH
-
-# The most ids, and the most output vectors, of one lookup. Past it a declared shape is surely a mistake.
-MAX_ENTRIES = 2**30
+from torch_tpu_embed._runtime import runtime_of
 
 
 class Dense(NamedTuple):
@@ -42,12 +40,13 @@ def read(value: Any, subject: str) -> Input:
     """The arrays of `value`, which may share the caller's memory."""
     if isinstance(value, Ragged):
         return jagged(to_array(value.values, subject), to_array(value.row_splits, subject), subject)
-    if isinstance(value, np.ndarray | np.generic):
-        return Dense(np.asarray(value))
     if not isinstance(value, Tensor):
+        if hasattr(value, "__array__"):
+            return Dense(as_array(value, subject))
         raise ValueError(
             f"{subject}: {_checks.show(value)} is of unknown type {type(value).__name__}; Tensor, "
             f"SparseTensor or RaggedTensor expected. {MISMATCH} For lists of ids, use Ragged.from_lists."
+            + errors.hint_for_text(value)
         )
     if value.is_nested:
         return _nested(value, subject)
@@ -76,11 +75,12 @@ def read_weights(value: Any, ids: Input, subject: str) -> np.ndarray:
 
 
 def to_array(tensor: Tensor, subject: str) -> np.ndarray:
+    errors.check_size(tensor.numel(), "values", subject)  # An expanded view takes no memory until it is copied.
     if not tensor.is_cpu:
-        if tensor.device.type == "xla":
+        if runtime_of(tensor.device).is_lazy:
             raise ValueError(
                 f"{subject}: received a tensor which is on a TPU input device ({tensor.device}). Ids are "
-                "checked and deduplicated on the host: leave them there, or pass the result of prepare()."
+                "checked and deduplicated on the host: leave them there, or give a TPUEmbedding its prepared batch."
             )
         if tensor.is_meta:
             raise ValueError(f"{subject}: received a tensor on the meta device, which holds no ids.")
@@ -111,11 +111,6 @@ def jagged(values: np.ndarray, splits: np.ndarray, subject: str, field: str = "r
     return Jagged(values, splits.astype(np.int64, copy=False))
 
 
-def check_size(count: int, what: str, subject: str) -> None:
-    if count > MAX_ENTRIES:
-        raise ValueError(f"{subject}: {count:,} {what} are over the limit of {MAX_ENTRIES:,}. Split the batch.")
-
-
 def _nested(tensor: Any, subject: str) -> Jagged:
     if tensor.dim() != 2:
         raise ValueError(f"{subject}: Only rank 2 ragged tensor is supported. Received rank {tensor.dim()}.")
@@ -136,11 +131,12 @@ def _sparse(tensor: Tensor, subject: str) -> Sparse:
             f"{subject}: a sparse tensor must be COO or CSR with no dense dimension. Received {tensor.layout} "
             f"with {tensor.dense_dim()}."
         )
-    check_size(math.prod(shape[:-1]), "bags", subject)
-    # The raw entries: coalescing would add up the ids of a repeated coordinate.
+    errors.check_size(math.prod(shape[:-1]), "bags", subject)
+    # Coalescing would add up the ids of a repeated coordinate.
     if tensor.layout == torch.sparse_coo:
-        values = to_array(tensor._values().detach().requires_grad_(tensor.requires_grad), subject)
-        coordinates = to_array(tensor._indices(), subject)
+        indices, entries = _torch_compat.raw_coo_entries(tensor)
+        values = to_array(entries.detach().requires_grad_(tensor.requires_grad), subject)
+        coordinates = np.stack([to_array(axis, subject) for axis in indices])
     else:
         values, coordinates = _csr_entries(tensor, subject)
     outside = ((coordinates < 0) | (coordinates >= np.array(shape)[:, None])).any(0)

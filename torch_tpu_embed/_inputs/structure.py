@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch_tpu_embed import _checks
+from torch_tpu_embed._inputs.errors import hint_for_text
 
 MAX_DEPTH = 32
 MISMATCH = "The two structures don't have the same nested structure."
@@ -30,6 +31,10 @@ class Structure:
             raise ValueError(f"The keys {self.order} of feature_config must be of one sortable type.") from None
         self.children = {key: Structure(value[key], (*path, key)) for key in keys}
 
+    def skeleton(self) -> Any:
+        """The containers around leaves of None, from which an equal `Structure` can be made."""
+        return self.unflatten([None] * len(self.paths()))
+
     def paths(self) -> list[str]:
         if self.container is None:
             return [self.path]
@@ -39,19 +44,31 @@ class Structure:
         """A value whose `repr` tells this nesting from any other."""
         return [(key, child.outline()) for key, child in self.children.items()]
 
-    def flatten(self, value: Any, what: str, *, exact: bool = False, optional: bool = False) -> list[Any]:
-        """The leaves of `value`. A list may stand for a tuple unless `exact`, and None for a whole branch
-        if `optional`."""
+    def flatten(
+        self, value: Any, what: str, *, exact: bool = False, optional: bool = False, pairs: bool = False
+    ) -> list[Any]:
+        """The leaves of `value`, which messages call `what`.
+
+        A list may stand for a tuple unless `exact`, and None for a whole branch if `optional`. Two namedtuples with
+        the same fields match by name. With `pairs`, a leaf may be a tuple or a list of two arrays.
+        """
         if value is None and optional:
             return [None] * len(self.paths())
         if self.container is None:
-            if isinstance(value, Mapping | list | tuple):
-                raise ValueError(self._mismatch(what, "one tensor", f"a {type(value).__name__}"))
+            is_pair = isinstance(value, list | tuple) and [hasattr(one, "shape") for one in value[:3]] == [True] * 2
+            if isinstance(value, Mapping | list | tuple) and not (pairs and is_pair):
+                problem = self._mismatch(what, "one tensor", f"a {type(value).__name__}")
+                if what in ("features", "weights") and not isinstance(value, Mapping):
+                    problem += " Convert a list with torch.tensor, or a list of bags with Ragged.from_lists."
+                raise ValueError(problem + hint_for_text(value))
             return [value]
         self._match(value, what, exact)
+        names = getattr(self.container, "_fields", None)
+        if names and set(names) == set(getattr(value, "_fields", ())):
+            value = [getattr(value, name) for name in names]
         leaves = []
         for key, child in self.children.items():
-            leaves += child.flatten(value[key], what, exact=exact, optional=optional)
+            leaves += child.flatten(value[key], what, exact=exact, optional=optional, pairs=pairs)
         return leaves
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:

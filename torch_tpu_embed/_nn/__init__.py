@@ -1,1 +1,1 @@
-"""The modules and `convert`: thin, with no arithmetic of their own."""
+"""How PyTorch sees tables: modules, Parameters, autograd and the optimizer. Nothing here does a step's arithmetic."""

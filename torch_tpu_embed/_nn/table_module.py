@@ -1,106 +1,166 @@
 """How a table appears in an `nn.Module`: its Parameter, `.weight`, `.to` and `state_dict`."""
 
-import warnings
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_tpu_embed._engine.engine import Engine
-from torch_tpu_embed._engine.handle import HANDLE, guard
-from torch_tpu_embed._engine.table import Table
-from torch_tpu_embed._nn.weight import Weight, assign
-from torch_tpu_embed._plan import WEIGHT
+from torch_tpu_embed import _torch_compat
+from torch_tpu_embed._callers import warn
+from torch_tpu_embed._nn.autograd import guard
+from torch_tpu_embed._nn.binding import Binding, TableRef
+from torch_tpu_embed._nn.handle import HANDLE
+from torch_tpu_embed._nn.key_state import NAMES, KeyLoad, key_entries
+from torch_tpu_embed._nn.tables import ParameterTable, RuleTable
+from torch_tpu_embed._nn.weight import Weight, assign, is_former_weight, table_behind, weight_of
+from torch_tpu_embed._rules import WEIGHT
 
-_successors = WeakIdKeyDictionary()  # the table that each retired Parameter went into
+_DELETED = "_weight_is_deleted"  # A module with a rule has this attribute from `del module.weight` until an assignment.
+_tables_by_old_parameter = WeakIdKeyDictionary()  # the table that each replaced Parameter's values went into
+_old_parameters_lock = threading.Lock()
 
 
 class TableModule(nn.Module):
-    _table: Table
-
-    def _hold(self, table: Table) -> None:
-        self._table = table
-        table.handle.live_in(self._parameters)
-
-    @property
-    def _has_rule(self) -> bool:
-        return HANDLE in self._parameters
-
-    def _parameter(self) -> Tensor:
-        """What a lookup differentiates: the handle, or with no rule the weight, wherever torch has put it."""
-        return self._table.handle.parameter if self._has_rule else self.weight  # type: ignore[return-value]
+    """A module that holds one table. Tying can change the table's kind, so one class serves both."""
 
     def __getattr__(self, name: str) -> Any:
-        if name == WEIGHT and HANDLE in self.__dict__.get("_parameters", ()):
-            return _weight_of(self._table)
+        if name == WEIGHT and HANDLE in self.__dict__.get("_parameters", ()) and _DELETED not in self.__dict__:
+            return weight_of(table_ref(self))
+        if name in NAMES:
+            raise AttributeError(
+                f"{name} is an entry of a vocabulary's state dict, not an attribute. torch.distributed.checkpoint's "
+                "helpers cannot save a vocabulary, whose state changes size. Use torch_tpu_embed.save."
+            )
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is not None:
+            warn(
+                f"torch's quantization knows modules by their exact class, so it leaves table "
+                f"{table_ref(self).table.name!r} as it is. Use torch_tpu_embed.unconvert(model, dtype=torch.int8)."
+            )
+        if name == HANDLE and "_table" in self.__dict__:
+            self._warn_if_handle_is_replaced(value)
         if name != WEIGHT or "_table" not in self.__dict__:
             super().__setattr__(name, value)
-        elif isinstance(value, Weight) and value.is_table:
-            self._tie(value._table)
-        elif not self._has_rule:
-            super().__setattr__(name, value)
+        else:
+            self._set_weight(value)
+            self.__dict__.pop(_DELETED, None)
+
+    def __delattr__(self, name: str) -> None:
+        """`mock.patch.object` deletes what it has set, and assigns the original only if that leaves nothing."""
+        if name == WEIGHT and has_rule(self) and _DELETED not in self.__dict__:
+            self.__dict__[_DELETED] = True
+        else:
+            super().__delattr__(name)
+
+    def _set_weight(self, value: Any) -> None:
+        if other := table_behind(value):
+            self._tie(other)
+        elif not has_rule(self):
+            super().__setattr__(WEIGHT, value)
         elif isinstance(value, nn.Parameter):
             self._assign_parameter(value)
         elif isinstance(value, Weight) or not getattr(value, "requires_grad", False):
-            assign(self._table, value)
+            assign(table_ref(self), value)
+            if is_former_weight(value):
+                table_ref(self).table.parameter.requires_grad_(value.requires_grad)
         else:
             raise TypeError(
-                f"Table {self._table.handle.name!r} would only copy this tensor, and its gradient would be lost. "
+                f"Table {table_ref(self).table.name!r} would only copy this tensor, and its gradient would be lost. "
                 "Assign a Parameter or a detached tensor, or give the table no rule."
             )
 
-    def _assign_parameter(self, parameter: nn.Parameter) -> None:
-        if (table := _successors.get(parameter, self._table)) != self._table:
-            self._tie(table)  # one Parameter, given to two modules
-            return
-        assign(table, parameter)
-        table.handle.parameter.requires_grad_(parameter.requires_grad)
-        retire(parameter, table)
+    def __getstate__(self) -> dict[str, Any]:
+        for table in table_ref(self).binding.rule_tables.values():
+            table.handle.expect_copy()
+        return super().__getstate__()
 
-    def _tie(self, table: Table) -> None:
-        if table == self._table:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        table_ref(self)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """As torch's. `torch.distributed.checkpoint` takes these names for the keys to load, so it gets the weight."""
+        named = super().named_parameters(prefix, recurse, remove_duplicate)
+        if recurse or torch.compiler.is_compiling() or not _torch_compat.is_listing_keys_to_load():
+            return named
+        return ((WEIGHT, self.weight) if name == HANDLE else (name, parameter) for name, parameter in named)
+
+    def _warn_if_handle_is_replaced(self, value: object) -> None:
+        table = table_ref(self).table
+        if self._parameters.get(HANDLE) is table.parameter and value is not table.parameter:
+            warn(
+                f"The handle of table {table.name!r} is being replaced, so what goes through parameters(), such as "
+                "torch's clipping, freezing and checkpoint helpers, will miss the table. Leave out the parameters "
+                "with numel() == 0: for FSDP2, pass them as fully_shard's ignored_params."
+            )
+
+    def _assign_parameter(self, parameter: nn.Parameter) -> None:
+        own = table_ref(self)
+        with _old_parameters_lock:
+            other = _tables_by_old_parameter.get(parameter, own)
+        if other != own:  # One Parameter was given to two modules.
+            self._tie(other)
             return
-        if not (table.is_drop_in and self._table.is_drop_in) or table.shape != self._table.shape:
+        assign(own, parameter)
+        own.table.parameter.requires_grad_(parameter.requires_grad)
+        refuse_gradients_of(parameter, own)
+
+    def _tie(self, other: TableRef) -> None:
+        own = table_ref(self)
+        if other == own:
+            return
+        if not (other.binding.is_drop_in and own.binding.is_drop_in) or other.table.shape != own.table.shape:
             raise ValueError(
                 "Only drop-in tables of one shape can be tied by assigning .weight. To copy values, use "
                 "weight.data.copy_(); in a TPUEmbedding, give the features one TableConfig."
             )
-        self._table.handle.release(self._parameters)
-        del self._parameters[self._table.handle.key]
-        self._hold(table)
+        if other.table.config.keys != own.table.config.keys:
+            raise ValueError(
+                f"A table with keys={own.table.config.keys} cannot be tied to one with keys={other.table.config.keys}, "
+                "in which the same ids mean other rows. Give both the same keys."
+            )
+        replace_table(self, other)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        handle = self._table.handle
-        if not self._has_rule and self._parameters.get(WEIGHT) is not handle.parameter:
-            return self._apply_to_foreign_weight(fn, recurse)
-        self._table.engine.follow(fn)
-        if not self._has_rule:
-            super()._apply(fn, recurse)
-            self._table.engine.follow_parameter(self._table.index, self._parameters[WEIGHT])  # type: ignore[arg-type]
-            return self
-        self._parameters[HANDLE] = None
+        ref = table_ref(self)
+        ref.binding.apply(fn)
+        table = ref.table
+        if isinstance(table, ParameterTable):
+            return self._apply_to_parameter(table, fn, recurse)
+        self._parameters[HANDLE] = None  # It has moved with its table, so torch must leave it alone.
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._parameters[HANDLE] = handle.parameter
+            self._parameters[HANDLE] = table.parameter
 
-    def _apply_to_foreign_weight(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Any:
-        """The user has assigned or parametrized the weight, so it is theirs alone."""
-        self._table.handle.release(self._parameters)
-        self._table.engine.follow(fn)
-        return super()._apply(fn, recurse)
+    def _apply_to_parameter(self, table: ParameterTable, fn: Callable[[Tensor], Tensor], recurse: bool) -> Any:
+        if self._parameters.get(WEIGHT) is not table.parameter:  # The user has assigned or parametrized the weight.
+            table.shared.unregister_from(self._parameters)
+            return super()._apply(fn, recurse)
+        was_meta = table.parameter.is_meta
+        super()._apply(fn, recurse)
+        table.note_move(self._parameters[WEIGHT], was_meta=was_meta)  # type: ignore[arg-type]
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._table.engine.check_deferred()
-        if self._has_rule:
-            destination[prefix + WEIGHT] = self.weight if keep_vars else self._table.read([WEIGHT])[WEIGHT]
+        ref = table_ref(self)
+        ref.binding.lookups.raise_device_errors()
+        if has_rule(self):
+            destination[prefix + WEIGHT] = (
+                self.weight if keep_vars else ref.rule_table.read([WEIGHT], beside_keys=True)[WEIGHT]
+            )
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if ref.table.key_map and not (has_rule(self) or keep_vars) and prefix + WEIGHT in destination:
+            destination[prefix + WEIGHT] = destination[prefix + WEIGHT].clone()  # Its rows may go to other keys.
         destination.pop(prefix + HANDLE, None)
+        destination.update({prefix + name: value for name, value in key_entries(ref.table).items()})
 
     def _load_from_state_dict(
         self,
@@ -113,44 +173,123 @@ class TableModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         arguments = (state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        super()._load_from_state_dict(*arguments)  # also runs the user's hooks, which may rename keys
-        if not self._has_rule:
-            return
-        key = prefix + WEIGHT
-        missing_keys[:] = [name for name in missing_keys if name != prefix + HANDLE]
-        unexpected_keys[:] = [name for name in unexpected_keys if name != key]
-        if key not in state_dict:
-            missing_keys.append(key)
-        elif problem := self._problem_with(state_dict[key]):
-            error_msgs.append(f"{key}: {problem}")
-        else:
-            self._load_weight(state_dict[key], key, local_metadata.get("assign_to_params_buffers", False))
-
-    def _problem_with(self, values: object) -> str | None:
-        try:
-            self._table.check(WEIGHT, values)
-        except ValueError as error:
-            return str(error)
-        return None
-
-    def _load_weight(self, values: Tensor, key: str, adopts: bool) -> None:
-        engine = self._table.engine
-        if engine.placement.device.type == "meta":
-            if not adopts:
-                warnings.warn(f"{key} is on the meta device, so loading does nothing. Pass assign=True.", stacklevel=2)
+        if has_rule(self) or not table_ref(self).table.key_map:
+            super()._load_from_state_dict(*arguments)  # This also runs the user's hooks, which may rename keys.
+            if not has_rule(self):
                 return
-            engine.follow(lambda tensor: torch.empty_like(tensor, device=values.device))
-        self._table.write({WEIGHT: values})
+            missing_keys[:] = [name for name in missing_keys if name != prefix + HANDLE]
+        else:  # A vocabulary's weights load by key, so torch must leave them alone.
+            weight, self._parameters[WEIGHT] = self._parameters[WEIGHT], None
+            try:
+                super()._load_from_state_dict(*arguments)
+            finally:
+                self._parameters[WEIGHT] = weight
+        keys = [prefix + name for name in state_names(self)]
+        unexpected_keys[:] = [name for name in unexpected_keys if name not in keys]
+        if not (entries := entries_of(self, state_dict, prefix)):
+            missing_keys += keys
+            return
+        try:
+            load = _checked_load(self, entries)
+        except (ValueError, RuntimeError) as problem:
+            error_msgs.append(f"{keys[0]}: {problem}")
+        else:
+            self._load(load, entries[WEIGHT], keys[0], local_metadata.get("assign_to_params_buffers", False))
+
+    def _load(self, load: KeyLoad | None, values: Tensor, key: str, takes_device: bool) -> None:
+        ref = table_ref(self)
+        if load:
+            load.reload.warn()
+        if ref.table.parameter.is_meta:
+            if not takes_device:
+                warn(f"{key} is on the meta device, so loading does nothing. Pass assign=True.")
+                return
+            ref.binding.apply(lambda tensor: torch.empty_like(tensor, device=values.device))
+            if (old := ref.table.parameter).is_meta:  # It has no rule.
+                ref.table.shared.replace(nn.Parameter(torch.empty_like(old, device=values.device), old.requires_grad))
+        if load:
+            load.apply(ref.table.parameter if has_rule(self) else tensor_of(self))  # That would warn of the copy.
+        else:
+            ref.rule_table.write({WEIGHT: values})
 
 
-@torch._disable_dynamo
-def _weight_of(table: Table) -> Weight:
-    return Weight.of(table)
+def hold_table(module: TableModule, ref: TableRef) -> None:
+    module.__dict__["_table"] = ref
+    ref.table.shared.register_in(module._parameters)
 
 
-def retire(parameter: nn.Parameter, table: Table) -> None:
+def replace_table(module: TableModule, ref: TableRef) -> None:
+    shared = table_ref(module).table.shared
+    shared.unregister_from(module._parameters)
+    del module._parameters[shared.name]
+    hold_table(module, ref)
+
+
+def table_ref(module: TableModule) -> TableRef:
+    """A module's table. After a copy or an unpickling, the first call makes it anew from its plain values.
+
+    A drop-in with no rule takes the size of its weight, which `torch.nn` lets users change through `.data`.
+    """
+    ref = module.__dict__["_table"]
+    if not isinstance(ref, TableRef):
+        ref = module.__dict__["_table"] = TableRef.revived(ref)
+        shared = ref.table.shared
+        if module._parameters.get(shared.name) is shared.parameter:
+            shared.register_in(module._parameters)
+    if (weight := module._parameters.get(WEIGHT)) is not None and weight.shape != ref.table.shape:
+        ref.binding.fit_to(weight)
+    return ref
+
+
+def has_rule(module: TableModule) -> bool:
+    return HANDLE in module._parameters
+
+
+def tensor_of(module: TableModule) -> Tensor:
+    """What a lookup differentiates: the handle, or with no rule the weight, wherever torch has put it."""
+    if not has_rule(module):
+        return module.weight  # type: ignore[return-value]
+    table = table_ref(module).table
+    assert isinstance(table, RuleTable)
+    if _DELETED in module.__dict__:
+        raise AttributeError(f"The weight of table {table.name!r} was deleted. Assign one to its module's .weight.")
+    if module._parameters[HANDLE] is not (parameter := table.parameter):
+        table.handle.warn_of_use("Putting another tensor in the handle's place, as functional_call does,")
+    table.copies.warn_if_written(is_lookup=True)
+    return parameter
+
+
+def state_names(module: TableModule) -> tuple[str, ...]:
+    """The names of a table's entries in a state dict."""
+    return (WEIGHT, *NAMES) if table_ref(module).table.key_map else (WEIGHT,)
+
+
+def entries_of(module: TableModule, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {name: state_dict[prefix + name] for name in state_names(module) if prefix + name in state_dict}
+
+
+def _checked_load(module: TableModule, entries: dict[str, Any]) -> KeyLoad | None:
+    """Raises if the table cannot load its entries. A vocabulary also gets the plan of its load."""
+    ref = table_ref(module)
+    if ref.table.key_map:
+        return KeyLoad(ref, entries)
+    ref.table.check(WEIGHT, entries[WEIGHT])
+    return None
+
+
+def problem_with_entries(module: TableModule, entries: dict[str, Any]) -> str | None:
+    try:
+        _checked_load(module, entries)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def refuse_gradients_of(parameter: nn.Parameter, ref: TableRef) -> None:
     """Makes a Parameter whose values went into a table refuse gradients, which the table would not get."""
-    name, _successors[parameter] = table.handle.name, table
+    name = ref.table.name
+    with _old_parameters_lock:
+        _tables_by_old_parameter[parameter] = ref
 
     def refuse(gradient: Tensor | None) -> None:
         raise RuntimeError(
@@ -162,20 +301,20 @@ def retire(parameter: nn.Parameter, table: Table) -> None:
     guard(parameter, refuse)
 
 
-def table_modules(module: nn.Module) -> Iterator[tuple[str, TableModule]]:
+def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
     """Each module that holds a table, with its name. A tied table comes once for each of its modules."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected the model, an nn.Module. Received: {type(module)}")
-    return ((name, child) for name, child in module.named_modules() if isinstance(child, TableModule))
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected the model, an nn.Module. Received: {type(model)}")
+    return ((name, child) for name, child in model.named_modules() if isinstance(child, TableModule))
 
 
-def tables_with_rules(module: nn.Module) -> list[Table]:
-    return list(dict.fromkeys(child._table for _, child in table_modules(module) if child._has_rule))
+def tables_with_rules(model: nn.Module) -> list[TableRef]:
+    return list(dict.fromkeys(table_ref(child) for _, child in table_modules(model) if has_rule(child)))
 
 
-def engines_of(tables: list[Table]) -> list[Engine]:
-    """Their engines, which step as a whole."""
-    engines = list(dict.fromkeys(table.engine for table in tables))
-    if sum(bool(handle.rule) for engine in engines for handle in engine.handles) > len(tables):
+def bindings_of(refs: Sequence[TableRef]) -> list[Binding]:
+    """The bindings of tables with a rule, each of which steps as a whole."""
+    bindings = list(dict.fromkeys(ref.binding for ref in refs))
+    if sum(len(binding.rule_tables) for binding in bindings) > len(refs):
         raise ValueError("The tables of a TPUEmbedding step together. Pass that module, and freeze the ones to skip.")
-    return engines
+    return bindings

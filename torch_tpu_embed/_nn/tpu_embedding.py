@@ -1,25 +1,42 @@
 """`TPUEmbedding`: many features, looked up in shared tables in one call."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._config import FeatureConfig, TableConfig
-from torch_tpu_embed._distributed.placement import Device, place
-from torch_tpu_embed._engine.engine import Engine
-from torch_tpu_embed._engine.queue import Queue
-from torch_tpu_embed._engine.table import Table
+from torch_tpu_embed._devices import Device, place
 from torch_tpu_embed._inputs.bags import Feature
-from torch_tpu_embed._inputs.batch import Batch, Preparer
-from torch_tpu_embed._inputs.kinds import check_size
+from torch_tpu_embed._inputs.batch import Batch, Inputs
+from torch_tpu_embed._inputs.errors import check_size
 from torch_tpu_embed._inputs.structure import Structure
-from torch_tpu_embed._nn.table_module import TableModule
-from torch_tpu_embed._plan import WEIGHT
+from torch_tpu_embed._nn import named_tables, queue, tracers
+from torch_tpu_embed._nn.binding import Binding
+from torch_tpu_embed._nn.table_module import table_ref, tensor_of
 from torch_tpu_embed._rules import Rule, check_rule
+from torch_tpu_embed._torch_compat import never_compiled
+
+
+class Preparer:
+    """The host half of a lookup: `prepare(features, weights=None) -> Batch`.
+
+    It is small, stateless and picklable, so it can run in loader workers.
+    """
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def __call__(self, features: Any, weights: Any = None) -> Batch:
+        return self._inputs.pack(lambda: self._inputs.read(features, weights))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._inputs.pickled()
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._inputs = Inputs.restore(pickled)
 
 
 class TPUEmbedding(nn.Module):
@@ -38,6 +55,14 @@ class TPUEmbedding(nn.Module):
         gradient_reduction: With a process group, whether tables follow the "mean" or the "sum" of the ranks'
             losses.
         backend: "auto", or the experimental "sparsecore".
+
+    Example:
+        >>> videos = te.TableConfig(vocabulary_size=1000, dim=16, name="videos")
+        >>> features = {"watched": te.FeatureConfig(videos), "next": te.FeatureConfig(videos)}
+        >>> embedding = te.TPUEmbedding(features, te.Adagrad(0.1))
+        >>> activations = embedding({"watched": te.Ragged.from_lists([[3, 14], [15]]), "next": torch.tensor([9, 2])})
+        >>> activations["watched"].shape, activations["next"].shape
+        (torch.Size([2, 16]), torch.Size([2, 16]))
     """
 
     def __init__(
@@ -56,54 +81,80 @@ class TPUEmbedding(nn.Module):
         structure = Structure(feature_config)
         tables, features = _resolve(structure.flatten(feature_config, "configs"), structure.paths(), optimizer)
         placement = place(device, mesh, process_group, gradient_reduction, backend)
-        self._engine = Engine(tables, features, structure, placement)
-        self._queue = Queue(self._engine)
-        self.tables = _Tables(self._engine)
+        self.tables = named_tables.Tables(Binding.create(tables, structure, features, placement))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled a second reference to the tables under each of these names.
+        super().__setstate__({name: value for name, value in state.items() if name not in ("_engine", "_queue")})
+
+    def __prepare_scriptable__(self) -> None:
+        tracers.refuse(binding_of(self), "torch.jit.script")
 
     @property
-    def prepare(self) -> Preparer:
+    def prepare(self) -> "Preparer":
         """`prepare(features, weights=None) -> Batch`: the host half of a lookup, for loader workers."""
-        return self._engine.prepare
+        return Preparer(binding_of(self).inputs)
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, features: Any, weights: Any = None) -> Any:
-        """The activations of `features`, which are ids on the host or a `Batch`."""
-        outputs = self._engine.lookup(self._batch(features, weights), self.tables._all_parameters())
-        return self._engine.structure.unflatten(outputs)
+        """Looks up every feature.
+
+        Args:
+            features: A `Batch`, or host ids in the structure of `feature_config`. Each is a dense tensor or array,
+                a sparse tensor, or a `Ragged`. Dense ids `[B]` are looked up one by one; in any other input the
+                last axis is the bag. A feature given as None is skipped, so one tower of a model can run alone.
+            weights: None, or in the same structure, None or a weight for each id of a sparse or ragged feature.
+
+        Returns:
+            The activations in that structure: `[B, dim]`, or `[B, max_sequence_length, dim]` for a sequence,
+            or None for a feature that was skipped.
+        """
+        binding = binding_of(self)
+        tracers.needs_stock_lookup(binding, features, weights)  # There is none, so it raises under a tracer.
+        in_training = [self.training and table.training for table in self.tables._modules.values()]
+        outputs = binding.lookup(self._batch(features, weights), self._tensors(), in_training)
+        return binding.inputs.structure.unflatten(outputs)
 
     def build(self, batch_size: int, *, max_ids_per_sample: int | None = None) -> None:
         """Reserves capacity for any batch with at most so many ids in each feature, spread evenly over shards."""
         batch_size = _checks.integer("batch_size", batch_size, 1)
         most = None if max_ids_per_sample is None else _checks.integer("max_ids_per_sample", max_ids_per_sample, 1)
-        counts = [feature.max_sequence_length or most or 1 for feature in self._engine.features]
+        binding = binding_of(self)
+        counts = [feature.max_sequence_length or most or 1 for feature in binding.inputs.features]
         check_size(batch_size * sum(counts), "ids", "build")
-        self._engine.reserve(batch_size, counts, self.tables._all_parameters())
+        binding.lookups.reserve(binding.stacks(self._tensors()), batch_size, counts)
 
-    @torch._disable_dynamo
+    @never_compiled
     def enqueue(self, features: Any, weights: Any = None, training: bool = True) -> None:
         """Checks a batch and queues it. A training batch must later get `apply_gradients`."""
         _checks.boolean("training", training)
-        self._queue.enqueue(self._batch(features, weights), self.tables._all_parameters(), training)
+        queue.enqueue(binding_of(self), self._batch(features, weights), self._tensors(), training)
 
-    @torch._disable_dynamo
+    @never_compiled
     def dequeue(self) -> Any:
         """The activations of the oldest queued batch: leaves, which require grad if it is for training."""
-        return self._engine.structure.unflatten(self._queue.dequeue(self.tables._all_parameters()))
+        binding = binding_of(self)
+        return binding.inputs.structure.unflatten(queue.dequeue(binding, self._tensors()))
 
-    @torch._disable_dynamo
+    @never_compiled
     def apply_gradients(self, gradients: Any) -> None:
         """Updates the rows of the oldest dequeued training batch. A gradient of None stands for zeros."""
-        leaves = self._engine.structure.flatten(gradients, "gradients", exact=True)
-        self._queue.apply_gradients(leaves, self.tables._all_parameters())
+        binding = binding_of(self)
+        leaves = binding.inputs.structure.flatten(gradients, "gradients", exact=True)
+        queue.apply_gradients(binding, leaves, self._tensors())
 
     def slots(self, table_name: str) -> dict[str, Tensor]:
         """A table's optimizer state, by slot name."""
-        return self.tables[table_name]._table.slots()
+        return table_ref(self.tables[table_name]).table.slots()
 
     def dropped_ids(self) -> dict[str, int]:
         """How many ids this process has dropped under `invalid_ids="drop"`, by the feature's path."""
-        names = [path or feature.key for path, feature in zip(self._engine.structure.paths(), self._engine.features)]
-        return dict(zip(names, self._engine.dropped))
+        binding = binding_of(self)
+        names = [path or one.key for path, one in zip(binding.inputs.structure.paths(), binding.inputs.features)]
+        return dict(zip(names, binding.lookups.dropped))
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor_of(table) for table in self.tables._modules.values()]
 
     def _batch(self, features: Any, weights: Any) -> Batch:
         if not isinstance(features, Batch):
@@ -113,10 +164,18 @@ class TPUEmbedding(nn.Module):
         return features
 
     def extra_repr(self) -> str:
-        placement = self._engine.placement
+        binding = binding_of(self)
+        placement = binding.placement
         shards = f", shards={placement.exchange.shards}" if placement.is_distributed else ""
         backend = "" if placement.backend == "auto" else f", backend={placement.backend!r}"
-        return f"features={len(self._engine.features)}, device='{placement.device}'{shards}{backend}"
+        return f"features={len(binding.inputs.features)}, device='{binding.device}'{shards}{backend}"
+
+    # These are the types of `.tables[name]`, `.tables` and `.prepare`, under the names that pickles give them.
+    Table, Tables, Preparer = named_tables.Table, named_tables.Tables, Preparer
+
+
+def binding_of(embedding: TPUEmbedding) -> Binding:
+    return table_ref(next(iter(embedding.tables._modules.values()))).binding
 
 
 def _resolve(
@@ -132,7 +191,7 @@ def _resolve(
         if not isinstance(config, FeatureConfig):
             raise ValueError(f"feature_config must hold FeatureConfigs, but at {path!r} has a {type(config)}.")
         if config.table not in numbers:
-            name = f"table_{len(tables)}" if config.table.name is None else config.table.name
+            name = named_tables.default_table_name(len(tables)) if config.table.name is None else config.table.name
             if any(table.name == name for table in tables):
                 raise ValueError(
                     f"Multiple tables with name {name} found. Rename one, or to share a table, use one "
@@ -153,78 +212,7 @@ def _resolve(
                 padding_id=config.padding_id,
                 drops_invalid_ids=config.invalid_ids == "drop",
                 key=path if config.name is None else config.name,
+                table_keys=table.keys,
             )
         )
     return tables, features
-
-
-class _Table(TableModule):
-    def __init__(self, table: Table) -> None:
-        super().__init__()
-        self._hold(table)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
-        """Below `_Tables`, that has done the loading."""
-        if not prefix:
-            super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-    def _get_name(self) -> str:
-        return "Table"
-
-    def extra_repr(self) -> str:
-        config = self._table.engine.tables[self._table.index]
-        rule = config.optimizer and type(config.optimizer).__name__
-        return f"{config.vocabulary_size}, {config.dim}, combiner={config.combiner!r}, optimizer={rule}"
-
-
-class _Tables(nn.Module):
-    """The tables by name. Unlike in a `ModuleDict`, a name may be any string, dots included."""
-
-    _modules: dict[str, _Table]  # type: ignore[assignment]
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        for index, handle in enumerate(engine.handles):
-            self._modules[handle.name] = _Table(Table(engine, index))
-
-    def __getitem__(self, name: str) -> _Table:
-        if name not in self._modules:
-            raise KeyError(f"There is no table named {name!r}. The tables are {_checks.show(list(self))}.")
-        return self._modules[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
-    def _all_parameters(self) -> list[Tensor]:
-        return [table._parameter() for table in self._modules.values()]
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Loads all tables or none. torch would tell keys apart by their dots, and so misread names."""
-        tables = {f"{prefix}{name}.{WEIGHT}": table for name, table in self._modules.items()}
-        given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
-        unexpected_keys += [key for key in given if key not in tables]
-        problems = [
-            f"{key}: {problem}"
-            for key, table in tables.items()
-            if key in given and (problem := table._problem_with(given[key]))
-        ]
-        error_msgs += problems
-        for key, table in tables.items():
-            if key in given and not problems:
-                own_prefix = key.removesuffix(WEIGHT)
-                own = {key: given[key]}
-                TableModule._load_from_state_dict(table, own, own_prefix, local_metadata, strict, [], [], error_msgs)
-            elif key not in given:
-                missing_keys.append(key)

@@ -13,26 +13,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_tpu_embed import _xla
-from torch_tpu_embed._backends import sparsecore
 from torch_tpu_embed._config import FeatureConfig
-from torch_tpu_embed._distributed.placement import resolve_device
+from torch_tpu_embed._core.vocabulary.owners import Requests
 from torch_tpu_embed._inputs.bags import Bags
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
-from torch_tpu_embed._optim import EmbeddingOptimizer
+from torch_tpu_embed._inputs.key_batch import query_of
+from torch_tpu_embed._nn.optimizer import EmbeddingOptimizer
+from torch_tpu_embed._nn.tables import ParameterTable
+from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
 from torch_tpu_embed._tpu import compiler
 from torch_tpu_embed._tpu.job import Job
 from torch_tpu_embed._tpu.report import Report
+from torch_tpu_embed._xla import adapter, sparsecore
+from torch_tpu_embed._xla.runtime import PlaceholderRuntime
 
 
 def compile_job(job: Job) -> Report:
     with sparsecore.compiling_for(job.topology.generation) if job.backend == "sparsecore" else nullcontext():
-        embedding = _abstract_module(job)
+        embedding = _module_on_placeholders(job)
         activations = _trace_step(embedding, [_repeated(bags, job.chips) for _, bags in job.features])
-    buffers = [buffer.tensor for backend in embedding._engine.backends.values() for buffer in backend.buffers]  # type: ignore[attr-defined]
+    buffers = [tensor for stack in binding_of(embedding).table_set.stacks for tensor in stack.store.tensors()]
     parameters = [parameter for parameter in embedding.parameters() if parameter.numel()]
     # Frozen tables are outputs too: a chip holds them whether or not the step changes them.
-    proto = _xla.hlo_proto([*buffers, *parameters, *(one for one in activations if one.numel())])
+    proto = adapter.hlo_proto([*buffers, *parameters, *(one for one in activations if one.numel())])
     shapes = {tuple(tensor.shape) for tensor in buffers + parameters}
     donors = [number for number, shape in enumerate(compiler.parameter_shapes(proto)) if shape in shapes]
     tables = [(one.numel() // job.chips, one.nbytes // job.chips) for one in buffers]
@@ -42,19 +44,19 @@ def compile_job(job: Job) -> Report:
     return compiler.compile_step(proto, donors, tables, job.topology, job.chips)
 
 
-def _abstract_module(job: Job) -> TPUEmbedding:
+def _module_on_placeholders(job: Job) -> TPUEmbedding:
     mesh = None
     if job.chips > 1:
-        _xla.package().runtime.use_spmd()
-        mesh = _xla.package().distributed.spmd.Mesh(np.arange(job.chips), (job.chips,))
+        adapter.use_spmd()
+        mesh = adapter.row_mesh(range(job.chips))
     features = [FeatureConfig(job.tables[table]) for table, _ in job.features]
     embedding = TPUEmbedding(features, device="meta", mesh=mesh, backend=job.backend)
-    engine = embedding._engine
-    engine.make_abstract(dataclasses.replace(engine.placement, device=resolve_device("xla")))
-    for handle in engine.handles:
-        if not handle.rule:
-            old = handle.parameter
-            handle.replace(nn.Parameter(_xla.placeholder(old.shape, old.dtype), old.requires_grad))
+    binding = binding_of(embedding)
+    binding.move(PlaceholderRuntime(adapter.current_device()))
+    for table in binding.tables:
+        if isinstance(table, ParameterTable):
+            old = table.parameter
+            table.shared.replace(nn.Parameter(adapter.placeholder(old.shape, old.dtype), old.requires_grad))
     return embedding
 
 
@@ -65,14 +67,23 @@ def _repeated(bags: Bags, count: int) -> Bags:
     return Bags(np.tile(bags.ids, count), splits, gains, (count * bags.shape[0], *bags.shape[1:]))
 
 
+def _admit_keys(embedding: TPUEmbedding, bags: list[Bags]) -> None:
+    """A vocabulary that does not learn would know no key, and so its lookup would be traced with no ids."""
+    binding = binding_of(embedding)
+    for feature, own in zip(binding.inputs.features, bags):
+        if key_map := binding.tables[feature.table].key_map:
+            key_map.learn(Requests([key_map.sharding], [query_of(own.ids)[0]]).received[0])
+
+
 def _trace_step(embedding: TPUEmbedding, bags: list[Bags]) -> list[Tensor]:
     """A step whose loss is half the sum of the squared activations. Tables with no rule take plain SGD."""
     optimizers: list[torch.optim.Optimizer] = []
-    if any(handle.rule for handle in embedding._engine.handles):
+    if binding_of(embedding).rule_tables:
         optimizers.append(EmbeddingOptimizer(embedding, dense=False))
     if dense := [parameter for parameter in embedding.parameters() if parameter.numel()]:
         optimizers.append(torch.optim.SGD(dense))
-    activations = embedding(embedding.prepare._pack(lambda: bags))
+    _admit_keys(embedding, bags)
+    activations = embedding(binding_of(embedding).inputs.pack(lambda: bags))
     if trained := [one for one in activations if one.requires_grad]:
         with torch.autograd.set_multithreading_enabled(False):  # autograd has threads for at most 127 devices
             torch.autograd.backward(trained, [one.detach() for one in trained])

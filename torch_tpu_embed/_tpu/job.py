@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_tpu_embed import _rules
-from torch_tpu_embed._config import QuantizationConfig, TableConfig
+from torch_tpu_embed._config import QuantizationConfig, TableConfig, Vocabulary
 from torch_tpu_embed._inputs.bags import Bags
+from torch_tpu_embed._tpu import rules
 from torch_tpu_embed._tpu.topology import Topology
 
 _ARRAYS = ("ids", "splits", "gains")
@@ -24,9 +24,10 @@ class Job(NamedTuple):
     chips: int
 
     def write(self, folder: Path) -> None:
+        writer = rules.RuleWriter(folder)
         description = {
             **self._asdict(),
-            "tables": [_describe_table(table) for table in self.tables],
+            "tables": [_describe_table(table, writer) for table in self.tables],
             "features": [(table, bags.shape) for table, bags in self.features],
             "topology": str(self.topology),
         }
@@ -47,35 +48,29 @@ class Job(NamedTuple):
                 (table, Bags(**{name: arrays.get(f"{name}{number}") for name in _ARRAYS}, shape=tuple(shape)))
                 for number, (table, shape) in enumerate(description["features"])
             ]
-        tables = [_rebuild_table(**table) for table in description["tables"]]
+        tables = [_rebuild_table(folder, **table) for table in description["tables"]]
         topology = Topology.parse(description["topology"])
         return cls(tables, features, description["backend"], topology, description["chips"])
 
 
-def _describe_table(table: TableConfig) -> dict[str, Any]:
+def _describe_table(table: TableConfig, writer: rules.RuleWriter) -> dict[str, Any]:
     return {
         "vocabulary_size": table.vocabulary_size,
         "dim": table.dim,
         "name": table.name,
         "trainable": table.trainable,
         "dtype": str(table.dtype).removeprefix("torch."),
-        "rule": table.optimizer and _describe_rule(table.optimizer),
+        "rule": table.optimizer and writer.describe(table.optimizer, table.dim),
         "quantization": table.quantization_config and dataclasses.asdict(table.quantization_config),
+        # A Hashed table's ids come as rows. A vocabulary's settings do not change its program.
+        "has_vocabulary": isinstance(table.keys, Vocabulary),
     }
 
 
-def _describe_rule(rule: _rules.Rule) -> tuple[str, dict[str, Any]]:
-    name = type(rule).__name__
-    if getattr(_rules, name, None) is not type(rule):
-        raise ValueError(f"preflight takes the rules of torch_tpu_embed, not the subclass {name}. Use its base class.")
-    # Rates reach the device as data, so any number gives the program of a callable.
-    numeric = rule._without_rate() if callable(rule.learning_rate) else rule
-    return name, dataclasses.asdict(numeric)
-
-
-def _rebuild_table(dtype: str, rule: Any, quantization: Any, **fields: Any) -> TableConfig:
-    if rule:
-        name, arguments = rule
-        rule = getattr(_rules, name)(**{key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()})
+def _rebuild_table(
+    folder: Path, dtype: str, rule: Any, quantization: Any, has_vocabulary: bool, **fields: Any
+) -> TableConfig:
+    rule = rule and rules.rebuild(folder, *rule)
     quantization = quantization and QuantizationConfig(**quantization)
+    fields["keys"] = Vocabulary() if has_vocabulary else None
     return TableConfig(**fields, optimizer=rule, quantization_config=quantization, dtype=getattr(torch, dtype))

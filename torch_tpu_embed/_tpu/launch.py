@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import json
-import math
 import os
 import subprocess
 import sys
@@ -11,23 +10,24 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from torch_tpu_embed import _checks
-from torch_tpu_embed._backends import sparsecore
 from torch_tpu_embed._config import FeatureConfig, TableConfig
-from torch_tpu_embed._engine.engine import Engine
 from torch_tpu_embed._inputs.bags import Bags
-from torch_tpu_embed._inputs.batch import Batch
-from torch_tpu_embed._inputs.kinds import check_size
+from torch_tpu_embed._inputs.batch import Batch, with_hashed_rows
+from torch_tpu_embed._inputs.errors import check_size
+from torch_tpu_embed._inputs.key_batch import KeyBatch
 from torch_tpu_embed._inputs.offsets import check_integers
+from torch_tpu_embed._nn.binding import Binding
 from torch_tpu_embed._nn.drop_ins import Embedding, EmbeddingBag
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
 from torch_tpu_embed._tpu.compiler import OFFLINE
 from torch_tpu_embed._tpu.job import Job
 from torch_tpu_embed._tpu.report import Report
 from torch_tpu_embed._tpu.topology import Topology
+from torch_tpu_embed._xla import sparsecore
 
 _MESSAGE_CHARACTERS = 6000
 
@@ -46,6 +46,11 @@ def preflight(embedding: nn.Module, features: Any, topology: str, *, sharded: bo
 
     Raises:
         RuntimeError: The compiler refused the step for a reason other than its size, or aborted.
+
+    Example:
+        >>> table = te.Embedding(100_000_000, 128, optimizer=te.SGD(), device="meta")
+        >>> te.preflight(table, torch.arange(256), "v6e").fits, te.preflight(table, torch.arange(256), "v5p").fits
+        (False, True)
     """
     if isinstance(embedding, Embedding):
         features = check_integers("features", features, "preflight")[..., None]
@@ -56,14 +61,17 @@ def preflight(embedding: nn.Module, features: Any, topology: str, *, sharded: bo
             f"preflight takes torch_tpu_embed's TPUEmbedding, Embedding or EmbeddingBag. Received: {type(embedding)}"
         )
     _checks.boolean("sharded", sharded)
-    target, engine = Topology.parse(topology), embedding._engine
-    if engine.placement.backend == "sparsecore":
+    target, binding = Topology.parse(topology), binding_of(embedding)
+    if binding.placement.backend == "sparsecore":
         sparsecore.cores_per_chip(target.generation)
     chips = target.chips if sharded else 1
-    bags = _unpack(engine, features) if isinstance(features, Batch) else engine.prepare._read(features, None)
+    if isinstance(features, Batch):
+        bags = _unpack(binding, features)
+    else:
+        bags = list(map(with_hashed_rows, binding.inputs.features, binding.inputs.read(features, None)))
     check_size(chips * sum(len(one.ids) for one in bags), "ids", f"The batch of {chips} chips")
-    inputs = [(feature.table, one) for feature, one in zip(engine.features, bags)]
-    return _run(Job(_current_tables(engine), inputs, engine.placement.backend, target, chips))
+    inputs = [(feature.table, one) for feature, one in zip(binding.inputs.features, bags)]
+    return _run(Job(_current_tables(binding), inputs, binding.placement.backend, target, chips))
 
 
 def _as_tpu_embedding(module: Embedding | EmbeddingBag) -> TPUEmbedding:
@@ -71,47 +79,47 @@ def _as_tpu_embedding(module: Embedding | EmbeddingBag) -> TPUEmbedding:
     mode, padding_id = (module.mode, module.padding_idx) if isinstance(module, EmbeddingBag) else ("sum", None)
     if mode == "max":
         raise ValueError("preflight does not trace mode='max'. Ask about mode='sum', which has the same tables.")
-    (table,) = _current_tables(module._table.engine)
+    (table,) = _current_tables(table_ref(module).binding)
     feature = FeatureConfig(dataclasses.replace(table, combiner=mode), padding_id=padding_id)
     return TPUEmbedding(feature, device="meta")
 
 
-def _current_tables(engine: Engine) -> list[TableConfig]:
+def _current_tables(binding: Binding) -> list[TableConfig]:
     """The tables with the dtype and freezing that they have now."""
     return [
-        dataclasses.replace(table, dtype=handle.parameter.dtype, trainable=handle.parameter.requires_grad)
-        for table, handle in zip(engine.tables, engine.handles)
+        dataclasses.replace(table.config, dtype=table.parameter.dtype, trainable=table.parameter.requires_grad)
+        for table in binding.tables
     ]
 
 
-def _unpack(engine: Engine, batch: Batch) -> list[Bags]:
+def _unpack(binding: Binding, batch: Batch) -> list[Bags]:
     """Each feature's bags: the inverse of `prepare`."""
-    if error := engine.prepare._error_in(batch):
-        raise error
-    if engine.placement.exchange.shards > 1:
+    contents = binding.inputs.unpack(batch)
+    if contents.error:
+        raise contents.error
+    if binding.placement.exchange.shards > 1:
         raise ValueError(
             "The Batch of a sharded module is already divided among that module's shards. Pass the features "
             "themselves, or use a module with neither mesh nor process_group, and sharded=True."
         )
-    bags = {}
-    for route, stack in zip(engine.prepare._routes, batch._stacks):
-        (entries,), first = stack.parts, 0
-        bounds = np.arange(len(entries.keys) + 1) if entries.splits is None else entries.splits
-        for feature, member, shape in zip(route.features, route.members, stack.shapes):
-            splits = bounds[first : first + math.prod(shape) + 1]
-            run, first = slice(splits[0], splits[-1]), first + math.prod(shape)
-            bags[feature] = Bags(
-                entries.keys[run] - route.row_map.starts[member],
-                None if entries.splits is None else splits - splits[0],
-                None if entries.gains is None else entries.gains[run],
-                shape,
-            )
+    bags: dict[int, Bags] = {}
+    for route, stack in zip(binding.inputs.routes, contents.stacks):
+        if isinstance(stack, KeyBatch):
+            bags.update(zip(route.features, stack.with_keys(route.members)))
+            continue
+        by_feature = stack.parts[0].by_feature(stack.bag_counts())
+        for feature, member, shape, (rows, splits, gains) in zip(
+            route.features, route.members, stack.shapes, by_feature
+        ):
+            bags[feature] = Bags(rows - route.row_map.splits[member], splits, gains, shape)
     return [bags[feature] for feature in range(len(bags))]
 
 
 def _run(job: Job) -> Report:
     if missing := [name for name in ("torch_xla", "jax", "libtpu") if not importlib.util.find_spec(name)]:
-        raise ImportError(f"preflight needs {', '.join(missing)}: pip install 'torch-tpu-embed[tpu]'")
+        raise ImportError(
+            f"preflight needs {', '.join(missing)}: pip install 'torch-tpu-embed[tpu]', on Python 3.11 or 3.12"
+        )
     with tempfile.TemporaryDirectory(prefix="preflight-") as folder:
         job.write(Path(folder))
         child = subprocess.run(

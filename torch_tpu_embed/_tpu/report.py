@@ -19,6 +19,12 @@ class Report:
         excess_bytes: By how much the step does not fit, or 0.
         collectives: The bytes that each kind of collective delivers in a step.
         hlo: The optimized program as text, or "" if the step does not fit.
+
+    Example:
+        >>> table = te.Embedding(1_000_000, 128, optimizer=te.SGD(), device="meta")
+        >>> report = te.preflight(table, torch.arange(256), "v5p")
+        >>> report.fits, report.in_place
+        (True, True)
     """
 
     topology: str

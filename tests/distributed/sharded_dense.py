@@ -1,0 +1,157 @@
+"""Scenarios for dense layers under FSDP2, and for torch's own distributed checkpoints."""
+
+import copy
+import shutil
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import torch_tpu_embed as te
+from tests.distributed.twins import close, values
+from tests.distributed.worlds import scenario
+from tests.ecosystem import test_dcp
+from torch_tpu_embed._nn.dtensors import whole
+
+
+class Model(nn.Module):
+    """Its layers do not divide evenly among ranks, and one has fewer rows than there are ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.items = nn.EmbeddingBag(37, 4, _weight=values(37, 4))
+        self.layers = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
+        for seed, parameter in enumerate(self.layers.parameters()):
+            parameter.data = values(parameter.numel(), 1, seed=seed).view(parameter.shape)
+
+    def forward(self, ids):
+        return self.layers(self.items(ids)).sin().mean()
+
+
+def start(world, shape=None):
+    """With no `shape` of a mesh, nothing is sharded."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = te.convert(Model(), te.Adagrad(0.1), **world.placement if shape else world.alone)
+    if shape:
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
+        fully_shard(model.layers[0], mesh=mesh)
+        fully_shard(model, mesh=mesh, ignored_params={model.items.handle})
+    dense = torch.optim.Adam(model.parameters(), 0.05)
+    return model, te.EmbeddingOptimizer(model, dense=dense), dense
+
+
+def train(model, optimizer, steps, share=slice(None)):
+    norms = []
+    for step in steps:
+        optimizer.zero_grad()
+        model((torch.arange(24) * (2 * step + 5) % 37).view(8, 3)[share]).backward()
+        norms.append(te.clip_grad_norm_(model, 0.05))
+        optimizer.step()
+    assert all(type(norm) is torch.Tensor and norm > 0.05 for norm in norms)
+    return {"norms": torch.stack(norms)} | {key: whole(value).clone() for key, value in model.state_dict().items()}
+
+
+def shared_folder(world):
+    folder = [tempfile.mkdtemp() if world.rank == 0 else None]
+    dist.broadcast_object_list(folder)
+    return folder[0]
+
+
+def remove(world, folder):
+    dist.barrier()
+    if world.rank == 0:
+        shutil.rmtree(folder)
+
+
+@scenario(["gloo2"])
+def fsdp_clips_saves_and_reshards(world):
+    shapes = [(world.ranks,), (2, world.ranks // 2), None]
+    expected_model, expected_optimizer, _ = start(world)
+    folder, step = shared_folder(world), 0
+    for shape in [*shapes, shapes[0]]:
+        model, optimizer, dense = start(world, shape)
+        if step:
+            with torch.no_grad():
+                model(torch.zeros(1, 1, dtype=torch.int64))
+            dense.load_state_dict(te.load(model, folder)["dense"])
+        steps, step = range(step, step + 2), step + 2
+        found = train(model, optimizer, steps, world.share(8) if shape else slice(None))
+        torch.testing.assert_close(found, train(expected_model, expected_optimizer, steps), rtol=1e-4, atol=1e-5)
+        model(torch.zeros(1, 1, dtype=torch.int64))  # The root's parameters stay gathered after a forward.
+        dist.barrier()
+        if shape or world.rank == 0:
+            te.save(model, folder, {"dense": dense.state_dict()})
+        dist.barrier()
+    remove(world, folder)
+
+
+@scenario(["gloo2"])
+def a_sharded_tensor_in_one_ranks_extra_is_refused(world):
+    (model, optimizer, dense), folder = start(world, (2,)), shared_folder(world)
+    train(model, optimizer, [0], world.share(8))
+    with pytest.raises(ValueError, match="different sharded tensors"):
+        te.save(model, folder, None if world.rank else dense.state_dict())
+    remove(world, folder)
+
+
+@scenario(["gloo2"])
+def fsdp_shards_a_table_with_no_rule_like_any_layer(world):
+    from torch.distributed.fsdp import fully_shard
+
+    stock = Model()
+    model = fully_shard(te.convert(copy.deepcopy(stock)), mesh=init_device_mesh("cpu", (2,)))
+    found = train(model, torch.optim.SGD(model.parameters(), 0.5), range(2), world.share(8))
+    torch.testing.assert_close(found, train(stock, torch.optim.SGD(stock.parameters(), 0.5), range(2)))
+    assert te.summary(model).tables["items"]["bytes"] == (19, 18)[world.rank] * 4 * 4
+
+
+@scenario(["gloo2"])
+def torchs_helpers_resume_sharded_tables_beside_fsdp(world):
+    first, second, folder = start(world, (2,))[:2], start(world, (2,))[:2], shared_folder(world)
+    train(*first, range(2), world.share(8))
+    test_dcp.resume(first, second, folder)
+    found, expected = (train(*one, [2], world.share(8)) for one in (second, first))
+    for key in expected:
+        close(found[key], expected[key])
+    remove(world, folder)
+
+
+@scenario(["gloo2"])
+def fsdp_is_told_to_ignore_the_handles(world):
+    from torch.distributed.fsdp import fully_shard
+
+    model = te.convert(Model(), te.Adagrad(0.1), **world.placement)
+    with pytest.warns(UserWarning, match="handle of table 'items'.*ignored_params") as caught:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.Adam(model.parameters(), 0.05))
+        found = train(model, optimizer, range(2), world.share(8))
+    assert sum("ignored_params" in str(warning.message) for warning in caught) == 1
+    torch.testing.assert_close(found, train(*start(world)[:2], range(2)), rtol=1e-4, atol=1e-5)
+
+
+@scenario(["gloo2"])
+def torchs_helpers_broadcast_a_state_dict(world):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    model = start(world, (2,))[0]
+    state = {key: value + 1 for key, value in Model().state_dict().items()}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if world.rank else dict(state), options=options)
+    torch.testing.assert_close({key: whole(value) for key, value in model.state_dict().items()}, state)
+
+
+@scenario(["gloo2"])
+def torchs_helpers_resume_a_model_under_ddp(world):
+    def start_under_ddp():
+        model = nn.parallel.DistributedDataParallel(te.convert(Model(), te.Adagrad(0.1), **world.placement))
+        return model, te.EmbeddingOptimizer(model, dense=torch.optim.Adam(model.parameters(), 0.05))
+
+    first, second, folder = start_under_ddp(), start_under_ddp(), shared_folder(world)
+    train(*first, range(2), world.share(8))
+    test_dcp.resume(first, second, folder)
+    torch.testing.assert_close(*(train(*one, [2], world.share(8)) for one in (second, first)), rtol=0, atol=0)
+    remove(world, folder)

@@ -1,0 +1,280 @@
+"""Each private call into torch still does what the library needs, and no other file makes one."""
+
+import ctypes
+import datetime
+import re
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.distributed.worlds import LOOPBACK
+from tests.support.devices import ROOT
+from torch_tpu_embed import _torch_compat as compat
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    private = re.compile(r"\b(torch|Tensor|nn|dist)(\.\w+)*\._[a-zA-Z]\w*|\w\._(version|base|metadata)\b")
+    files = [path for path in (ROOT / "torch_tpu_embed").rglob("*.py") if path.name != "_torch_compat.py"]
+    assert [(path.name, found[0]) for path in files for found in private.finditer(path.read_text())] == []
+
+
+def test_every_call_has_a_test():
+    own = [name for name, value in vars(compat).items() if getattr(value, "__module__", "") == compat.__name__]
+    text = (ROOT / "tests" / "test_torch_compat.py").read_text()
+    assert [name for name in own if callable(getattr(compat, name)) and f"compat.{name}(" not in text] == []
+
+
+def test_a_write_counter_follows_a_tensor_and_holds_no_memory():
+    tensor = torch.ones(3)
+    counter = compat.write_counter(tensor)
+    before = compat.write_count(counter)
+    tensor[1:].zero_()
+    assert compat.write_count(counter) != before and counter.untyped_storage().nbytes() == 0
+
+
+def test_only_a_tensor_that_lost_its_memory_is_freed():
+    freed, seen = torch.ones(3)[1:], []
+    freed.untyped_storage().resize_(0)
+    assert compat.is_freed(freed)
+    sound = [torch.ones(3), torch.ones(0), torch.ones(3).to_sparse(), torch.ones(3, device="meta")]
+    assert not any(map(compat.is_freed, [*sound, torch._efficientzerotensor(3)]))
+    torch.vmap(lambda x: seen.append(compat.is_freed(x)) or x)(torch.ones(2, 3))
+    assert seen == [False]
+
+
+def test_tracers_and_transforms_are_seen():
+    seen = []
+
+    def note(x):
+        is_transformed = isinstance(x, torch.Tensor) and compat.is_transformed(x)
+        seen.append((compat.is_fx_tracing(), compat.function_transforms(), is_transformed))
+        return x.sum()
+
+    note(torch.ones(2))
+    torch.fx.symbolic_trace(note)
+    torch.vmap(torch.func.grad(note))(torch.ones(2))
+    assert seen == [(False, [], False), (True, [], False), (False, ["Vmap", "Grad"], True)]
+
+
+def test_not_compiled_alone():
+    graphs = []
+
+    def double(x):
+        return 2 * x
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def call(x):
+        for _ in range(2):  # A break in a loop makes dynamo go on to the functions that are called.
+            torch._dynamo.graph_break()
+            x = double(x)
+        return x
+
+    compat.not_compiled_alone(double)
+    assert call(torch.ones(())) == 4 and graphs == []
+
+
+def test_never_compiled():
+    inner = compat.never_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x) + 2 * torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 2
+
+
+def test_assert_true():
+    compat.assert_true(torch.tensor(True), "never shown")
+    with pytest.raises(RuntimeError, match="it is false"):
+        compat.assert_true(torch.tensor(False), "it is false")
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert compat.is_profiling()
+    assert not compat.is_profiling()
+
+
+def test_default_device(monkeypatch):
+    # `set_default_device(None)` leaves this state such that `torch.get_default_device` raises in every later test.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
+    torch.set_default_device("meta")
+    try:
+        with torch.device("cpu"):
+            assert compat.default_device().type == "cpu"
+        assert compat.default_device().type == "meta"
+    finally:
+        torch.set_default_device(None)
+    assert compat.default_device().type == "cpu"
+
+
+def test_current_backward():
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(compat.current_backward()))
+    leaf.backward()
+    leaf.backward()
+    assert compat.current_backward() is None and None not in seen and seen[0] != seen[1]
+
+
+def test_backward_keeps_graph():
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(compat.backward_keeps_graph()))
+    leaf.backward(retain_graph=True)
+    leaf.backward()
+    assert seen == [True, False]
+
+
+def test_is_in_function_forward():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return compat.is_in_function_forward()
+
+    assert Probe.apply()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not compat.is_in_function_forward()
+
+
+def test_backward_will_reach():
+    seen, (wanted, other) = [], torch.ones(2).unbind()
+    product = wanted.clone().requires_grad_() * other.clone().requires_grad_()
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda _: seen.extend(compat.backward_will_reach(node) for node in nodes))
+    product.backward(inputs=[nodes[0].variable], retain_graph=True)
+    assert seen == [True, False]
+    with pytest.raises(RuntimeError, match="leaf node"):
+        torch.autograd.grad(product, nodes[0].variable)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_has_gradient_hooks(register):
+    parameter = nn.Parameter(torch.ones(1))
+    assert not compat.has_gradient_hooks(parameter)
+    getattr(parameter, register)(print)
+    assert compat.has_gradient_hooks(parameter)
+
+
+class Refusing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *arguments, **keywords):
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **keywords):
+        raise NotImplementedError
+
+
+class Plain(torch.Tensor):
+    pass
+
+
+def test_subclasses():
+    values = torch.ones(2)
+    alias = compat.as_subclass(Plain, values)
+    assert type(alias) is Plain and alias.data_ptr() == values.data_ptr() and compat.view_base(alias) is None
+    with compat.without_subclass_overrides():
+        empty = compat.without_values(Refusing, (2**40, 8), dtype=torch.bfloat16, device="cpu")
+        assert (empty.shape, empty.dtype) == ((2**40, 8), torch.bfloat16)
+
+
+def test_can_assign_data():
+    assert compat.can_assign_data(torch.ones(1), torch.ones(2).double())
+    assert not compat.can_assign_data(torch.ones(1), torch.ones(1, device="meta"))
+
+
+def test_views_and_writes():
+    whole = torch.ones(3)
+    before = compat.write_count(whole)
+    assert compat.view_base(whole[1:].zero_()) is whole and compat.write_count(whole) != before
+
+
+def test_raw_coo_entries():
+    indices, values = compat.raw_coo_entries(torch.sparse_coo_tensor([[1, 1]], [3, 4], (2,), check_invariants=True))
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [3, 4])
+
+
+def test_rebind_load_hooks():
+    seen, old, new = [], nn.Identity(), nn.Identity()
+    old.register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    new.__dict__.update(old.__dict__)
+    compat.rebind_load_hooks(new)
+    new.load_state_dict({})
+    assert seen == [new]
+
+
+def test_module_metadata():
+    state = nn.Sequential(nn.BatchNorm1d(1)).state_dict()
+    assert compat.module_metadata(state)["0"]["version"] == 2 and compat.module_metadata({}) is None
+    seen, module, given = [], nn.Identity(), type(state)()
+    module.register_load_state_dict_pre_hook(lambda _, state, prefix, metadata, *rest: seen.append(metadata))
+    compat.set_module_metadata(given, {"": {"mark": 1}})
+    module.load_state_dict(given)
+    assert seen == [{"mark": 1}]
+
+
+def test_compiled_child_name():
+    module = nn.Linear(1, 1)
+    wrapper = torch.compile(module, backend="eager")
+    assert wrapper.get_submodule(compat.compiled_child_name(wrapper)) is module
+    assert compat.compiled_child_name(module) is None
+
+
+@pytest.mark.parametrize("event", ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"])
+def test_optimizer_hooks(event):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    getattr(optimizer, f"register_{event}_hook")(print)
+    assert list(compat.optimizer_hooks(optimizer, event)) == [print]
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    timeout = datetime.timedelta(seconds=77)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_group_timeout(group):
+    assert compat.group_timeout(group).total_seconds() == 77
+
+
+def test_running_ddp(group):
+    ddp, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), process_group=group), []
+    ddp.module.register_forward_hook(lambda *_: seen.append(compat.running_ddp()))
+    ddp(torch.ones(1))
+    assert seen == [ddp] and compat.running_ddp() is None
+
+
+def test_is_listing_keys_to_load():
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    seen = []
+
+    class Layer(nn.Linear):
+        def named_parameters(self, *arguments, **keywords):
+            seen.append(compat.is_listing_keys_to_load())
+            return super().named_parameters(*arguments, **keywords)
+
+    state = get_model_state_dict(model := nn.Sequential(Layer(1, 1)))
+    assert seen and not any(seen)
+    set_model_state_dict(model, state)
+    assert sum(seen) == 1
+
+
+def test_tree_maps():
+    assert compat.tree_map(str, {"a": [1, (2,)]}) == {"a": ["1", ("2",)]}
+    assert compat.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]
+
+
+def test_observing_operators():
+    seen, values = [], torch.ones(2)
+    with compat.observing_operators(lambda *call: seen.append(call)):
+        result = values.add(values, alpha=2)
+    ((name, arguments, keywords, observed),) = seen
+    assert (name, keywords) == ("add", {"alpha": 2}) and arguments[0] is values and observed is result
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only on Linux")
+def test_library_path():
+    assert ctypes.CDLL(compat.library_path()).GOMP_parallel

@@ -1,0 +1,5 @@
+"""How host code is compiled with Numba and spread over threads.
+
+Importing Numba takes most of a second. So `jit`, and each module of kernels, is imported by the first call that
+needs it, and `threads` does without.
+"""

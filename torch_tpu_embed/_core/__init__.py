@@ -1,0 +1,1 @@
+"""Stacks, their gradients and their tables, on any device. Nothing here knows of modules or Parameters."""

@@ -1,0 +1,57 @@
+"""Which rows of a vocabulary must keep their keys, because a lookup or a gradient still refers to them."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Hold:
+    """One lookup's claim on rows. It lasts as long as the queued batch or the autograd graph that refers to it."""
+
+    served_keys: Sequence[np.ndarray]  # what each own shard was asked, by any rank
+    served_rows: Sequence[np.ndarray]  # their local rows, or -1
+    seen_at: int  # the vocabulary's clock, if it was a training lookup, and else 0
+    removals: int  # how often keys had left the vocabulary
+    keys: np.ndarray | None = None  # this rank's query, and the rows that it got
+    rows: np.ndarray | None = None
+    predates_reset: bool = False  # whether the vocabulary has since been emptied or loaded
+
+
+class Holds:
+    """Rows that training has seen since the last step are told by their age, so most holds need no looking at."""
+
+    def __init__(self) -> None:
+        self.settled_at = 0  # the vocabulary's clock when the table last stepped or was zeroed
+        self._of_lookups: weakref.WeakSet[Hold] = weakref.WeakSet()
+        self._until_step: list[Hold] = []
+
+    def add(self, hold: Hold) -> None:
+        self._of_lookups.add(hold)
+
+    def release(self, hold: Hold) -> None:
+        self._of_lookups.discard(hold)
+
+    def keep_until_step(self, hold: Hold) -> None:
+        self._until_step.append(hold)
+
+    def settle(self, clock: int) -> None:
+        """The table has stepped or been zeroed."""
+        self.settled_at, self._until_step = clock, []
+
+    def note_reset(self) -> None:
+        """The vocabulary has another state now, and so another clock."""
+        for hold in self._of_lookups:
+            hold.seen_at, hold.predates_reset = 0, True
+
+    def rows(self, part: int) -> list[np.ndarray]:
+        """The held local rows of one own shard, with some -1s, apart from those that their age protects."""
+        holds = [*self._of_lookups, *self._until_step]
+        return [hold.served_rows[part] for hold in holds if hold.seen_at <= self.settled_at]
+
+    def answers_to(self, keys: np.ndarray) -> list[np.ndarray]:
+        """The rows that each outstanding lookup of these very keys got."""
+        holds = [hold for hold in self._of_lookups if hold.keys is not None and np.array_equal(hold.keys, keys)]
+        return [hold.rows for hold in holds if hold.rows is not None]

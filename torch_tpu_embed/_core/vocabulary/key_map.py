@@ -1,0 +1,313 @@
+"""`KeyMap`: the state of one table's `Vocabulary`, for the shards that this process holds."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_tpu_embed._config import TableConfig, Vocabulary
+from torch_tpu_embed._core.changes import IdSet
+from torch_tpu_embed._core.store import Fields
+from torch_tpu_embed._core.vocabulary.holds import Hold, Holds
+from torch_tpu_embed._core.vocabulary.owners import Requests, Sharding
+from torch_tpu_embed._inputs.key_batch import Query, query_of
+from torch_tpu_embed._keys.hashing import shard_of
+from torch_tpu_embed._keys.laws import law_of
+
+if TYPE_CHECKING:
+    from torch_tpu_embed._keys.shard import Room, Shard
+
+LEAST_WAITING = 65_536  # So many waiting keys keep their counts, however small the table.
+
+
+class Admitted(NamedTuple):
+    """The keys that one shard has just given rows, whose values are yet to be written."""
+
+    keys: np.ndarray
+    local_rows: np.ndarray
+
+
+class KeyMap:
+    """Keys and rows are int64 arrays, and -1 is the row of a key that has none. Hold `lock` to use it.
+
+    The methods that take `asked` want a query for each own shard, as `Requests` delivers them.
+    """
+
+    def __init__(self, config: TableConfig, sharding: Sharding) -> None:
+        assert isinstance(config.keys, Vocabulary)
+        self.name, self.policy, self.capacity = str(config.name), config.keys, config.vocabulary_size
+        self.sharding, self.law = sharding, law_of(config.initializer, config.dim)
+        self.lock = threading.RLock()
+        self.watchers: weakref.WeakSet[IdSet] = weakref.WeakSet()  # Each gets the keys that gain or lose a row.
+        self.unknown_count = self.admitted_count = self.evicted_count = 0  # in this process
+        self.has_refused_keys = self.has_warned = False
+        # An optimizer that was loaded before its model leaves here the keys that were missing, and their slots.
+        self.early_slots: tuple[np.ndarray, Fields] | None = None
+        self.shards: list[Shard] = []
+        self._unwritten: list[tuple[Shard, np.ndarray]] = []  # the new keys, during `admitting`
+        self.holds, self._removals = Holds(), 0
+        self.replace(self._empty_shards(), 0, 0)
+
+    def shard_capacity(self, shard: int) -> int:
+        return len(range(shard, self.capacity, self.sharding.shards))
+
+    def _empty_shards(self) -> "list[Shard]":
+        from torch_tpu_embed._keys.shard import Shard
+
+        return [Shard(self.shard_capacity(shard)) for shard in self.sharding.own]
+
+    def restart(self) -> None:
+        """Forgets every key, and draws a new seed from torch's generator. Every rank must call, and takes rank 0's."""
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        self.replace(self._empty_shards(), self.sharding.ranks.gather(seed)[0], 0)
+
+    def replace(self, shards: "list[Shard]", seed: int, clock: int) -> None:
+        """Takes another state. `clock` counts the training lookups, and the writes that brought new keys."""
+        with self.lock:
+            if self.watchers:
+                self._tell(np.concatenate([_held_keys(shard) for shard in (*self.shards, *shards)]))
+            self.shards, self.seed, self.clock = shards, seed, clock
+            self.holds.settle(clock)
+            self.holds.note_reset()
+            self._removals += 1
+
+    def _tell(self, keys: np.ndarray) -> None:
+        for watcher in self.watchers:
+            watcher.add(keys)
+
+    # Questions
+
+    @property
+    def own_rows(self) -> range:
+        """The rows of the shards that this process holds."""
+        return range(self.sharding.ranks.rank, self.capacity, self.sharding.ranks.size)
+
+    @property
+    def own_size(self) -> int:
+        """How many of `own_rows` have keys."""
+        return sum(shard.size for shard in self.shards)
+
+    def own_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of `own_rows`, its key and when training last saw it. A free row has 0 for both."""
+        keys, seen = (np.empty(len(self.own_rows), np.int64) for _ in range(2))
+        with self.lock:
+            for part, shard in enumerate(self.shards):
+                keys[part :: len(self.shards)], seen[part :: len(self.shards)] = shard.keys_by_row, shard.seen_by_row
+        keys[seen == 0] = 0
+        return keys, seen
+
+    def keys_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The key of each of some of `own_rows`, and whether it has one."""
+        keys, is_used = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
+        local_rows, owners = np.divmod(rows, self.sharding.shards)
+        with self.lock:
+            for number, shard in zip(self.sharding.own, self.shards):
+                own = np.flatnonzero(owners == number)
+                keys[own], is_used[own] = shard.keys_by_row[local_rows[own]], shard.seen_by_row[local_rows[own]] > 0
+        return keys, is_used
+
+    def is_own(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each key belongs to a shard that this process holds."""
+        return shard_of(keys, self.sharding.shards) % self.sharding.ranks.size == self.sharding.ranks.rank
+
+    def own_places(self, keys: np.ndarray) -> np.ndarray:
+        """Where the row of each key stands among `own_rows`, or -1."""
+        places, owners = np.full(len(keys), -1, np.int64), shard_of(keys, self.sharding.shards)
+        with self.lock:
+            for part, (number, shard) in enumerate(zip(self.sharding.own, self.shards)):
+                local_rows = shard.find(keys[owners == number])
+                places[owners == number] = np.where(local_rows < 0, -1, local_rows * len(self.shards) + part)
+        return places
+
+    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """The row of each key, which may repeat. Every rank must call, with keys of its own."""
+        query, places = query_of(keys)
+        with self.lock:
+            requests = Requests([self.sharding], [query])
+            return requests.answer([self.find(requests.received[0])])[0][places]
+
+    def keys_in(self, rows: np.ndarray) -> np.ndarray:
+        """The inverse of `rows_of`, for rows that have keys. Every rank must call, with rows of its own."""
+        ranks, keys = self.sharding.ranks, np.empty(len(rows), np.int64)
+        picks = [rows % ranks.size == rank for rank in range(ranks.size)]
+        asked = ranks.all_to_all([torch.from_numpy(rows[pick]) for pick in picks])
+        answers = ranks.all_to_all([torch.from_numpy(self.keys_of(one.numpy())[0]) for one in asked])
+        for pick, answer in zip(picks, answers):
+            keys[pick] = answer.numpy()
+        return keys
+
+    def sorted_keys(self) -> np.ndarray:
+        """All keys, ascending. Every rank must call."""
+        with self.lock:
+            own = np.concatenate([_held_keys(shard) for shard in self.shards])
+        return query_of(np.concatenate(self.gather(own)))[0].keys
+
+    def gather(self, array: np.ndarray) -> list[np.ndarray]:
+        """Every rank's array, by rank. They may differ in length."""
+        ranks = self.sharding.ranks
+        return [one.numpy() for one in ranks.all_to_all([torch.from_numpy(array)] * ranks.size)]
+
+    def find(self, asked: Sequence[Query]) -> list[np.ndarray]:
+        """The local rows of the keys."""
+        return [shard.find(query.keys) for shard, query in zip(self.shards, asked)]
+
+    # Changes
+
+    @contextlib.contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Holds the lock around `learn` or `insert` and the writing of the new rows.
+
+        If that fails or is interrupted, the new keys leave again, since their rows may still hold other keys' values.
+        """
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                for shard, keys in self._unwritten:
+                    shard.take_back(keys)
+                raise
+            finally:
+                self._unwritten = []
+
+    def learn(self, asked: Sequence[Query]) -> tuple[list[np.ndarray], list[Admitted]]:
+        """A training lookup: it counts the keys and admits some. It returns the local rows, as `find` then would."""
+        self.clock, self.early_slots = self.clock + 1, None
+        local_rows, admitted = self.find(asked), []
+        for part, (shard, (keys, counts), rows) in enumerate(zip(self.shards, asked, local_rows)):
+            ready = unknown = np.flatnonzero(rows < 0)
+            if self.policy.min_count > 1:
+                totals = counts[unknown] + shard.waiting.take(keys[unknown])
+                ready = unknown[totals >= self.policy.min_count]
+            room = self._find_room(part, len(ready), rows)
+            self.has_refused_keys |= room.size < len(ready)
+            rows[ready[: room.size]] = np.concatenate(room)
+            admitted.append(self._admit(shard, keys[ready[: room.size]], room, rows))
+            if self.policy.min_count > 1:
+                waits = rows[unknown] < 0
+                shard.waiting.put(keys[unknown[waits]], totals[waits])
+        return local_rows, admitted
+
+    @property
+    def recently_waiting(self) -> int:
+        return sum(shard.waiting.recent_count for shard in self.shards)
+
+    def age_waiting(self, recently_waiting: int) -> None:
+        """Takes that count summed over all ranks, so that every sharding forgets the same counts at the same time."""
+        if recently_waiting >= max(LEAST_WAITING, self.capacity):
+            for shard in self.shards:
+                shard.waiting.age()
+
+    def insert(self, asked: Sequence[Query]) -> tuple[list[np.ndarray], list[Admitted]]:
+        """Gives every key a row, whatever its count, or raises on every rank. Keys that have one keep their age."""
+        local_rows = self.find(asked)
+        unknown = [np.flatnonzero(rows < 0) for rows in local_rows]
+        rooms = [self._find_room(part, len(unknown[part]), rows) for part, rows in enumerate(local_rows)]
+        error = None
+        if short := sum(len(wanted) - room.size for wanted, room in zip(unknown, rooms)):
+            error = ValueError(f"Table {self.name!r} has no row for {short} of these keys. {self.why_full()}")
+        (has_new_keys,) = self.sharding.ranks.agree([int(any(map(len, unknown)))], error)
+        if has_new_keys:
+            if self.holds.settled_at == self.clock:  # No step needs these rows, so none has to come before they leave.
+                self.holds.settled_at += 1
+            self.clock += 1
+        admitted = []
+        for shard, query, rows, new, room in zip(self.shards, asked, local_rows, unknown, rooms):
+            rows[new] = np.concatenate(room)
+            admitted.append(self._admit(shard, query.keys[new], room, rows[new]))
+            shard.waiting.take(query.keys[new])
+        return local_rows, admitted
+
+    def forget(self, asked: Sequence[Query]) -> list[np.ndarray]:
+        """Frees the rows of keys, and drops the counts of those that wait. It returns the local rows that they had."""
+        local_rows, recent = self.find(asked), []
+        for shard, query, rows in zip(self.shards, asked, local_rows):
+            known = rows[rows >= 0]
+            recent.append(known[shard.seen_by_row[known] > self.holds.settled_at])
+            shard.forget(known)
+            shard.waiting.take(query.keys)
+            self._tell(query.keys[rows >= 0])
+        if any(map(len, recent)):  # A gradient may be on its way to these rows, and must not reach another key.
+            self.holds.keep_until_step(Hold([], recent, 0, self._removals))
+        self._removals += 1
+        return local_rows
+
+    def _find_room(self, part: int, wanted: int, found: np.ndarray) -> "Room":
+        seen_until = self.holds.settled_at if self.policy.evict else 0
+        return self.shards[part].find_room(wanted, [found, *self.holds.rows(part)], seen_until)
+
+    def _admit(self, shard: "Shard", keys: np.ndarray, room: "Room", seen_rows: np.ndarray) -> Admitted:
+        self._unwritten.append((shard, keys))
+        self._removals += bool(len(room.victims))
+        if self.watchers:
+            self._tell(np.concatenate([keys, shard.keys_by_row[room.victims]]))
+        shard.admit(keys, room, seen_rows, self.clock)
+        self.admitted_count += len(keys)
+        self.evicted_count += len(room.victims)
+        return Admitted(keys, np.concatenate(room))
+
+    def why_full(self) -> str:
+        shards = self.sharding.shards
+        full = f"All {self.capacity:,} of its rows" if shards == 1 else f"All rows of one of its {shards} shards"
+        if not self.policy.evict:
+            return f"{full} have keys, and it has evict=False. Raise vocabulary_size, or let it evict."
+        return (
+            f"{full} are needed by this call, or have been used since the last step() or zero_grad(), by a queued "
+            "batch or by a forward that can still run backward. Raise vocabulary_size."
+        )
+
+    # Holds
+
+    def hold(self, asked: Sequence[Query], local_rows: Sequence[np.ndarray], *, has_learned: bool) -> Hold:
+        hold = Hold([query.keys for query in asked], local_rows, self.clock * has_learned, self._removals)
+        self.holds.add(hold)
+        return hold
+
+    def check_hold(self, hold: Hold) -> None:
+        """Refuses the gradient of a lookup whose rows have since gone to other keys."""
+        with self.lock:
+            if hold.removals == self._removals:
+                return
+            for shard, keys, rows in zip(self.shards, hold.served_keys, hold.served_rows):
+                # A row that was never used looks like key 0's, and no hold keeps it from the next new key.
+                is_unused = rows.max(initial=-1) >= shard.free_rows()[0]
+                if is_unused or (shard.keys_by_row[rows[rows >= 0]] != keys[rows >= 0]).any():
+                    raise RuntimeError(
+                        f"Rows of table {self.name!r} have gone to other keys since this lookup, as after a load, or "
+                        "after a backward without retain_graph=True. Repeat the lookup before using its gradients."
+                    )
+
+    def note_step(self) -> None:
+        """The table has stepped or been zeroed."""
+        with self.lock:
+            self.holds.settle(self.clock)
+
+
+class Claim(NamedTuple):
+    """A lookup's hold, with the vocabulary that it is in."""
+
+    key_map: KeyMap
+    hold: Hold
+
+    @property
+    def predates_reset(self) -> bool:
+        """Whether the vocabulary has taken another state since the lookup. All ranks find the same."""
+        return self.hold.predates_reset
+
+    def check(self) -> None:
+        self.key_map.check_hold(self.hold)
+
+    def note_backward(self, *, awaits_step: bool, is_last: bool) -> None:
+        """A gradient that `awaits_step` keeps the rows until then. After its last backward, the lookup lets go."""
+        with self.key_map.lock:
+            if awaits_step:
+                self.key_map.holds.keep_until_step(self.hold)
+            if is_last:
+                self.key_map.holds.release(self.hold)
+
+
+def _held_keys(shard: "Shard") -> np.ndarray:
+    return shard.keys_by_row[shard.seen_by_row > 0]

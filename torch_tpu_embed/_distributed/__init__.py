@@ -1,1 +1,0 @@
-"""The exchange between shards, over an SPMD mesh or a `torch.distributed` group."""

@@ -1,0 +1,184 @@
+"""Agreements between processes, on the host: sizes to pad to, errors, and which call they are all making."""
+
+import contextlib
+import json
+import threading
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_tpu_embed import _torch_compat
+from torch_tpu_embed._inputs.errors import InvalidIdError, InvalidInputError
+from torch_tpu_embed._spans import span
+
+# Another rank's error arrives as its type's index here and the start of its message, never as a pickle.
+_ERROR_TYPES = (InvalidIdError, InvalidInputError, ValueError, TypeError, Exception)
+_MESSAGE_CHARACTERS = 1024
+
+# The first message of every agreement has this many numbers, since gloo aborts when two sizes differ.
+_FIRST_MESSAGE = 32
+
+
+class Ranks:
+    """The processes that make each call together. This base class is one process alone."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self) -> None:
+        self._names: Counter[str] = Counter()
+
+    def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's host tensor of one shape, by rank."""
+        return [tensor]
+
+    def all_to_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Sends host tensor `r` to rank `r`, and returns those received. They may differ in their first axis."""
+        return list(tensors)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank, as JSON returns it."""
+        return [json.loads(json.dumps(value))]
+
+    def agree(self, needs: Sequence[int], error: Exception | None, action: str = "") -> list[int]:
+        """The largest of every rank's `needs`.
+
+        All ranks raise if any has an `error`, or if they differ in the `action` that they are taking.
+        """
+        if error is not None:
+            raise error
+        return list(needs)
+
+    def differing_from(self, rank: int, description: str) -> list[int]:
+        """The ranks whose `description` is not that of `rank`."""
+        digests = self.gather(_digest(description))
+        return [other for other, digest in enumerate(digests) if digest != digests[rank]]
+
+    def distinct_name(self, name: str) -> str:
+        """`name`, with a number that tells it from all that were made under that name earlier."""
+        self._names[name] += 1
+        return f"{name} (number {self._names[name]} of that name, in order of creation)"
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Every rank leaves the block at once. If it raises on one, it raises on all."""
+        try:
+            yield
+        except Exception as error:
+            self.agree((), error)
+        else:
+            self.agree((), None)
+
+
+class GroupRanks(Ranks):
+    """The ranks of a process group, which agree over a gloo group of their own.
+
+    On the user's group an agreement would cut an XLA step's graph in two, or wait for a CUDA device. Even on gloo
+    it would hang: with unused parameters, DDP starts its reductions at a different point on each rank.
+    """
+
+    # Where replicas are threads of one process, each has a group object of its own.
+    _by_group: ClassVar["weakref.WeakKeyDictionary[Any, GroupRanks]"] = weakref.WeakKeyDictionary()
+    _by_group_lock = threading.Lock()
+
+    def __init__(self, group: Any) -> None:
+        super().__init__()
+        self.rank, self.size = group.rank(), group.size()
+        if hasattr(group, "prefix_store"):  # It is torch-xla's, whose threads would block each other on one connection.
+            store, timeout = group.prefix_store.clone(), group.timeout
+        else:
+            store, timeout = group.get_group_store(), _torch_compat.group_timeout(group)
+        # A store can outlive its group, and keeps the addresses of the earlier one.
+        generation = store.add(f"torch_tpu_embed/generation/{self.rank}", 1)
+        store = dist.PrefixStore(f"torch_tpu_embed/{generation}", store)
+        self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+
+    @classmethod
+    def of(cls, group: Any) -> "GroupRanks":
+        """The one `GroupRanks` of a group. Every rank must make the first call."""
+        with cls._by_group_lock:
+            ranks = cls._by_group.get(group)
+        if ranks is None:
+            ranks = cls(group)  # It waits for the other ranks, so the lock must be free.
+            with cls._by_group_lock:
+                cls._by_group[group] = ranks
+        return ranks
+
+    def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
+        tensors = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        self.gloo.allgather([tensors], [tensor.contiguous()]).wait()
+        return tensors
+
+    def all_to_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        sent, counts = [len(tensor) for tensor in tensors], torch.empty(self.size, dtype=torch.int64, device="cpu")
+        self.gloo.alltoall_base(counts, torch.tensor(sent, device="cpu"), [], [], dist.AllToAllOptions()).wait()
+        received = tensors[0].new_empty(int(counts.sum()), *tensors[0].shape[1:])
+        self.gloo.alltoall_base(
+            received, torch.cat(list(tensors)), counts.tolist(), sent, dist.AllToAllOptions()
+        ).wait()
+        return list(received.split(counts.tolist()))
+
+    def gather(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        (length,) = self.agree([len(text)], None)
+        padded = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+        return [json.loads(one.numpy().tobytes()) for one in self.gather_tensors(padded)]
+
+    def agree(self, needs: Sequence[int], error: Exception | None, action: str = "") -> list[int]:
+        digest = _digest(action)
+        numbers = [error is not None, digest, -digest, *needs]
+        numbers += [0] * (_FIRST_MESSAGE - len(numbers))
+        with span("agree"):  # This is where a rank waits for the slowest.
+            has_error, highest, negated_lowest, *largest = self._maximum(numbers[:_FIRST_MESSAGE])
+        if has_error:
+            raise self._shared(error)
+        if highest != -negated_lowest:
+            raise self._disagreement(action)
+        if len(numbers) > _FIRST_MESSAGE:
+            largest += self._maximum(numbers[_FIRST_MESSAGE:])
+        return largest[: len(needs)]
+
+    def _maximum(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each number over the ranks, in `log2(size)` rounds. gloo's own collectives walk a ring.
+
+        After the round at distance `d`, a rank has heard of the `2 * d` ranks up to itself.
+        """
+        largest, distance = torch.tensor(numbers, dtype=torch.int64, device="cpu"), 1
+        while distance < self.size:
+            received = torch.empty_like(largest)
+            receiving = self.gloo.recv([received], (self.rank - distance) % self.size, 0)
+            self.gloo.send([largest], (self.rank + distance) % self.size, 0).wait()
+            receiving.wait()
+            largest, distance = torch.maximum(largest, received), 2 * distance
+        return largest.tolist()
+
+    def _shared(self, error: Exception | None) -> Exception:
+        """This rank's error, or else a likeness of the first that another rank has."""
+        report = None
+        if error is not None:
+            report = [isinstance(error, kind) for kind in _ERROR_TYPES].index(True), str(error)[:_MESSAGE_CHARACTERS]
+        reports = self.gather(report)
+        if error is not None:
+            return error
+        rank, (number, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        kind = _ERROR_TYPES[number]
+        return (RuntimeError if kind is Exception else kind)(f"On rank {rank}: {message}")
+
+    def _disagreement(self, action: str) -> Exception:
+        actions = self.gather(action or "in another call of torch_tpu_embed")
+        other = next(rank for rank, theirs in enumerate(actions) if theirs != actions[0])
+        return RuntimeError(
+            f"The ranks are out of step: rank 0 is {actions[0]}, but rank {other} is {actions[other]}. Every rank "
+            "must use its tables in the same order, so do not loop over a set of them, and run backward through "
+            "the same lookups in the same order."
+        )
+
+
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="backslashreplace"))

@@ -1,0 +1,408 @@
+"""`Binding`: ties a module's tables in the core to their Parameters, to autograd and to `nn.Module.to`."""
+
+import dataclasses
+import itertools
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_tpu_embed import _checks, _devices, _torch_compat
+from torch_tpu_embed._callers import warn
+from torch_tpu_embed._config import TABLE_DTYPES, TableConfig, Vocabulary
+from torch_tpu_embed._core.capacity import Capacity
+from torch_tpu_embed._core.lookups import Accepted, Lookups, Record
+from torch_tpu_embed._core.placement import Placement
+from torch_tpu_embed._core.row_stack import RowStack
+from torch_tpu_embed._core.stack import Stack
+from torch_tpu_embed._core.table_set import TableSet
+from torch_tpu_embed._core.vocabulary.key_map import KeyMap
+from torch_tpu_embed._core.vocabulary.owners import Sharding
+from torch_tpu_embed._core.vocabulary.state import KeyState, Reload, export
+from torch_tpu_embed._inputs.bags import Feature
+from torch_tpu_embed._inputs.batch import Batch, Inputs, plan_routes
+from torch_tpu_embed._inputs.structure import Structure
+from torch_tpu_embed._nn.autograd import attach
+from torch_tpu_embed._nn.gradients import RowGradients
+from torch_tpu_embed._nn.handle import Handle
+from torch_tpu_embed._nn.tables import ParameterTable, RuleTable, Table
+from torch_tpu_embed._plan import StackPlan, plan_stack, plan_stacks
+from torch_tpu_embed._runtime import Runtime, outside_inference_mode, runtime_of
+from torch_tpu_embed._spans import span
+
+
+class Binding:
+    """The tables of one `TPUEmbedding`, or the one table of drop-ins that are tied.
+
+    Methods that take `tensors` want, for each table, what its module now holds as its Parameter.
+    """
+
+    def __init__(
+        self,
+        configs: Sequence[TableConfig],
+        plans: Sequence[StackPlan],
+        inputs: Inputs,
+        placement: Placement,
+        parameters: Sequence[nn.Parameter],
+        is_drop_in: bool,
+    ) -> None:
+        """Allocates the tables that have a rule, with their contents unset. `configs` have their final names."""
+        names = [str(config.name) for config in configs]
+        stored = [plan for plan in plans if plan.formula]
+        self.plans, self.inputs, self.is_drop_in = list(plans), inputs, is_drop_in
+        self.table_set = TableSet(names, stored, placement, _devices.make_stack)
+        sharded = Sharding(placement.exchange.shards, placement.exchange.ranks)
+        key_maps = {
+            number: KeyMap(config, sharded if config.optimizer else Sharding())
+            for number, config in enumerate(configs)
+            if isinstance(config.keys, Vocabulary)
+        }
+        self.lookups = Lookups(inputs, placement.exchange.ranks, _subject(names), key_maps)
+        self.gradients = [
+            RowGradients(ledger, [Handle(names[number], parameters[number]) for number in plan.tables])
+            for plan, ledger in zip(stored, self.table_set.ledgers)
+        ]
+        tables: dict[int, Table] = {
+            number: RuleTable(configs[number], self.table_set, self.lookups, gradients)
+            for plan, gradients in zip(stored, self.gradients)
+            for number in plan.tables
+        }
+        for plan in plans:
+            if (first := plan.tables[0]) not in tables:
+                tables[first] = ParameterTable(configs[first], plan, parameters[first])
+        self.tables = [tables[number] for number in range(len(configs))]
+        for number, key_map in key_maps.items():
+            self.tables[number].set_key_map(key_map)
+        self.rule_tables = {table.name: table for table in self.tables if isinstance(table, RuleTable)}
+
+    @staticmethod
+    @outside_inference_mode()
+    def create(
+        configs: Sequence[TableConfig],
+        structure: Structure,
+        features: Sequence[Feature],
+        placement: Placement,
+        *,
+        is_drop_in: bool = False,
+        weight: nn.Parameter | None = None,
+    ) -> "Binding":
+        """New tables with their initial values. `weight` is an existing Parameter for a lone table with no rule."""
+        exchange, device = placement.exchange, placement.runtime.device
+        plans = plan_stacks(configs, exchange.shards)
+        _devices.check_tables(configs, placement)
+        placement.check_same_tables(plans)
+        inputs = Inputs(structure, features, plan_routes(features, plans, exchange.parts))
+        parameters = [_new_parameter(config, device) for config in configs] if weight is None else [weight]
+        binding = Binding(configs, plans, inputs, placement, parameters, is_drop_in)
+        if placement.runtime.holds_values and weight is None:
+            for table in binding.tables:
+                table.initialize()
+        unsharded = [table.name for table in binding.tables if table.name not in binding.rule_tables]
+        if unsharded and placement.is_distributed:
+            warn(
+                f"Tables {unsharded} have no update rule, so they are ordinary Parameters and are not sharded. "
+                "Give them an optimizer to shard them."
+            )
+        return binding
+
+    @property
+    def placement(self) -> Placement:
+        """Where the tables with a rule live. Those with none are wherever their Parameters are."""
+        return self.table_set.placement
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.rule_tables.values()), self.tables[0]).parameter.device
+
+    def has_gradients(self) -> bool:
+        """Whether any table holds row gradients, once those that were zeroed are dropped."""
+        for gradients in self.gradients:
+            gradients.drop_zeroed()
+        return any(ledger.members for ledger in self.table_set.ledgers)
+
+    # Moving
+
+    @outside_inference_mode()
+    def apply(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Takes the stored tables to where `nn.Module.to`'s function `convert` would take a tensor like them."""
+        stacks = self.table_set.stacks
+        probes = [convert(torch.empty(0, dtype=stack.plan.dtype, device=stack.device)) for stack in stacks]
+        if any((probe.device, probe.dtype) != (stack.device, stack.plan.dtype) for probe, stack in zip(probes, stacks)):
+            self.move(runtime_of(probes[0].device), [probe.dtype for probe in probes])
+        elif probes and probes[0].is_cpu and probes[0].is_shared():
+            if learners := [name for name, table in self.rule_tables.items() if table.key_map]:
+                raise RuntimeError(
+                    f"The tables {_checks.show(learners)} have vocabularies, which cannot be in shared memory: each "
+                    "process would give the same rows to other keys. Use keys=Hashed(), or a process_group."
+                )
+            for stack in stacks:
+                for tensor in stack.store.tensors():
+                    tensor.share_memory_()
+
+    def move(self, runtime: Runtime, dtypes: Sequence[torch.dtype] | None = None) -> None:
+        """`dtypes` are by stored stack."""
+        plans = [stack.plan for stack in self.table_set.stacks]
+        plans = [dataclasses.replace(plan, dtype=dtype) for plan, dtype in zip(plans, dtypes)] if dtypes else plans
+        if refused := {plan.dtype for plan in plans}.difference(TABLE_DTYPES):
+            raise ValueError(f"A table with a rule must be either float32 or bfloat16, not {refused.pop()}.")
+        if self.has_gradients():
+            raise RuntimeError("The tables have gradients. Call step() or zero_grad() before moving them.")
+        self.lookups.raise_device_errors()
+        self.table_set.move(self.placement.on(runtime), plans, lambda name, rows: self.rule_tables[name].fill(rows))
+        for table in self.rule_tables.values():
+            table.handle.move_to(runtime.device, table.rows.stack.plan.dtype)
+            if runtime.holds_values:
+                table.release_initializer()
+            else:
+                table.rate.restore_steps(None)  # The slots that it counted for are gone.
+
+    def fit_to(self, weight: Tensor) -> None:
+        """Gives a drop-in with no rule and no keys the size of `weight`. Any other table refuses the lookup."""
+        table = self.tables[0]
+        if not self.is_drop_in or not isinstance(table, ParameterTable) or table.config.keys:
+            return
+        if weight.ndim != 2 or not weight.numel():  # A wrapper has flattened it, or let go of its memory.
+            return
+        rows, dim = weight.shape
+        config, exchange = dataclasses.replace(table.config, vocabulary_size=rows, dim=dim), self.placement.exchange
+        self.plans = plan_stacks([config], exchange.shards)
+        features = [dataclasses.replace(feature, vocabulary_size=rows) for feature in self.inputs.features]
+        routes = plan_routes(features, self.plans, exchange.parts)
+        self.inputs = self.lookups.inputs = Inputs(self.inputs.structure, features, routes)
+        self.lookups.latest.clear()
+        table.resize(config, self.plans[0])
+
+    # Lookups
+
+    def stacks(self, tensors: Sequence[Tensor]) -> list[Stack]:
+        return [self.tables[plan.tables[0]].stack_for(tensors[plan.tables[0]]) for plan in self.plans]
+
+    def learners(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The numbers of the tables whose vocabularies can learn: those that have a rule, and are not frozen."""
+        return [n for n in self.lookups.key_maps if isinstance(self.tables[n], RuleTable) and tensors[n].requires_grad]
+
+    def accept(
+        self, batch: Batch, tensors: Sequence[Tensor], training: bool, learners: Collection[int]
+    ) -> tuple[list[Stack], list[Accepted]]:
+        """The stacks, and each one's share of the batch. A batch that is bad on any rank raises on all."""
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "torch.jit.trace would record these ids as constants. Trace the layers above the tables."
+            )
+        if any(tensor.is_meta for tensor in tensors):
+            raise RuntimeError("The tables are on the meta device. Call to_empty(device=...) first.")
+        stacks = self.stacks(tensors)
+        repeated = _torch_compat.current_backward() is not None  # Activation checkpointing repeats lookups there.
+        if learners:
+            self.has_gradients()  # A table that has been zeroed lets go of its rows.
+        return stacks, self.lookups.accept(stacks, batch, training=training, repeated=repeated, learners=learners)
+
+    def lookup(
+        self, batch: Batch, tensors: Sequence[Tensor], in_training: Sequence[bool], fixed_id: int | None = None
+    ) -> list[Any]:
+        """Each feature's differentiable activations, or None if it is skipped. Row `fixed_id` gets no gradient.
+
+        `in_training` is the mode of each table's module.
+        """
+        learners = self._learners_of_forward(tensors, in_training) if self.lookups.key_maps else []
+        outputs, records = self.lookups.run(*self.accept(batch, tensors, torch.is_grad_enabled(), learners))
+        return self._attach(outputs, [record._replace(fixed_id=fixed_id) for record in records], tensors)
+
+    def _learners_of_forward(self, tensors: Sequence[Tensor], in_training: Sequence[bool]) -> list[int]:
+        """Those of `learners` for which a forward is a training lookup now."""
+        learners = [number for number in self.learners(tensors) if in_training[number]]
+        if learners and not torch.is_grad_enabled() and _torch_compat.is_in_function_forward():
+            raise RuntimeError(
+                f"Table {self.tables[learners[0]].name!r} has a Vocabulary, and is looked up without gradients in an "
+                "autograd.Function, as under checkpoint(use_reentrant=True), so it would never admit a key. Look up "
+                "outside the checkpointed function, or pass use_reentrant=False. To evaluate, call eval() first."
+            )
+        if not torch.is_grad_enabled():
+            return []
+        for number, key_map in self.lookups.key_maps.items():
+            trains = in_training[number] and tensors[number].requires_grad
+            if trains and number not in learners and not key_map.own_size and not key_map.has_warned:
+                key_map.has_warned = True
+                warn(
+                    f"Table {key_map.name!r} has no rule, so its Vocabulary admits no keys, and it reads zeros. Give "
+                    "it an optimizer, such as torch_tpu_embed.Adagrad(0.1), or load keys into it."
+                )
+        return learners
+
+    def lookup_ids(self, ids: Tensor, tensor: Tensor, fixed_id: int | None) -> Tensor:
+        """Rows of a lone table for int32 ids on its device, which are valid or -1."""
+        stack = self.row_stack(tensor)
+        self.lookups.latest[0] = ids.shape[0]
+        with span("lookup"), stack.runtime.tracing():
+            outputs, saved = stack.lookup_ids(ids)
+        return self._attach(outputs, [Record(stack, saved, [0], frozenset([0]), fixed_id)], [tensor])[0]
+
+    def row_stack(self, tensor: Tensor) -> RowStack:
+        """The stack of a drop-in."""
+        (stack,) = self.stacks([tensor])
+        assert isinstance(stack, RowStack)
+        return stack
+
+    def _attach(self, outputs: list[Any], records: list[Record], tensors: Sequence[Tensor]) -> list[Any]:
+        """Autograd sees only the tables that were read, so that DDP can tell which were not."""
+        tables = [feature.table for feature in self.inputs.features]
+        read = sorted({table for table, output in zip(tables, outputs) if output is not None})
+        trains = [output is not None and tensors[table].requires_grad for table, output in zip(tables, outputs)]
+        forward = self.lookups.agreements
+
+        def backward(gradients: Sequence[Tensor | None], needs_gradient: Sequence[bool]) -> list[Tensor | None]:
+            dense = self._backward(records, gradients, set(itertools.compress(read, needs_gradient)), forward)
+            return [dense[table] for table in read]
+
+        return attach(outputs, trains, [tensors[table] for table in read], backward)
+
+    def _backward(
+        self, records: Sequence[Record], gradients: Sequence[Tensor | None], trained: set[int], forward: int
+    ) -> list[Tensor | None]:
+        """Each table's dense gradient, or None. `trained` has the numbers of the tables that need a gradient."""
+        receivers = [
+            (plan.tables[0], record, members)
+            for plan, record in zip(self.plans, records)
+            if (members := frozenset(member for member, table in enumerate(plan.tables) if table in trained))
+        ]
+        error = None
+        try:
+            self.refuse_freed(gradients)
+            for first, record, members in receivers:
+                self.tables[first].check_backward(record.stack, members)
+                for member in members.intersection(record.claims):
+                    record.claims[member].check()
+        except RuntimeError as refusal:
+            error = refusal
+        self.lookups.agree_before("running backward through", error, forward=forward)
+        dense: list[Tensor | None] = [None] * len(self.tables)
+        for first, record, members in receivers:
+            dense[first] = self.tables[first].receive(record.stack, record.contribution(gradients, members))
+        for plan, record in zip(self.plans, records):
+            for member, claim in record.claims.items():
+                awaits_step = plan.formula is not None and plan.tables[member] in trained
+                claim.note_backward(awaits_step=awaits_step, is_last=not _torch_compat.backward_keeps_graph())
+        return dense
+
+    def refuse_freed(self, gradients: Sequence[Tensor | None]) -> None:
+        for feature, gradient in zip(self.inputs.features, gradients):
+            if gradient is not None and _torch_compat.is_freed(gradient):
+                raise RuntimeError(
+                    f"{feature.subject}: its gradient of shape {list(gradient.shape)} has no memory, as after "
+                    "untyped_storage().resize_(0). Free it only after the table has received it."
+                )
+
+    # Copies and pickles
+
+    def __reduce__(self) -> Any:
+        """A binding is copied and pickled as a dict of plain values, which `TableRef.revived` turns back into one.
+
+        Modules that share a binding get one dict. As with a Parameter, gradients are left out.
+        """
+        placement = self.placement
+        # This comes first, so that a pickle refuses a process group before it waits for the other ranks' rows.
+        first = [("placement", (placement.exchange.pickled(), placement.backend, placement.is_distributed))]
+        return OrderedDict, (first,), None, None, self._pickled_items()
+
+    def _pickled_items(self) -> Iterator[tuple[str, Any]]:
+        self.lookups.agree_before("copying")
+        yield from {
+            "is_drop_in": self.is_drop_in,
+            "inputs": self.inputs.pickled(),
+            "stacks": [plan.tables for plan in self.plans],
+            "tables": [_pickled_table(table) for table in self.tables],
+            "capacities": [one.by_training for one in (*self.lookups.capacities, self.lookups.unpooled_capacity)],
+            "dropped": self.lookups.dropped,
+        }.items()
+
+    @staticmethod
+    @outside_inference_mode()
+    def restore(state: dict[str, Any]) -> "Binding":
+        saved = state["tables"]
+        configs, parameters = [one["config"] for one in saved], [one["parameter"] for one in saved]
+        for one in saved:
+            if "fields" in one and (handle := one["parameter"]).is_inference():  # Autograd could not train through it.
+                torch.utils.swap_tensors(handle, nn.Parameter(handle.detach().clone(), handle.requires_grad))
+        # The handles know where torch.load's map_location has put the module.
+        device = next((one["parameter"].device for one in saved if "fields" in one), torch.device("meta"))
+        placement = _devices.restore_placement(device, *state["placement"])
+        plans = [plan_stack(configs, numbers, placement.exchange.shards) for numbers in state["stacks"]]
+        binding = Binding(configs, plans, Inputs.restore(state["inputs"]), placement, parameters, state["is_drop_in"])
+        for table, one in zip(binding.tables, saved):
+            _restore_table(table, one)
+        *binding.lookups.capacities, binding.lookups.unpooled_capacity = map(Capacity, state["capacities"])
+        binding.lookups.dropped = list(state["dropped"])
+        return binding
+
+
+def _subject(names: list[str]) -> str:
+    """Ranks compare this text, so where it leaves some names out, it has a checksum of them all."""
+    if len(names) == 1:
+        return f"table {names[0]!r}"
+    shown, whole = _checks.show(names), repr(names)
+    return f"the tables {shown}" + ("" if shown == whole else f" (checksum {zlib.crc32(whole.encode()):08x})")
+
+
+def _new_parameter(config: TableConfig, device: torch.device) -> nn.Parameter:
+    shape = (0,) if config.optimizer else (config.vocabulary_size, config.dim)
+    return nn.Parameter(torch.empty(shape, dtype=config.dtype, device=device), config.trainable)
+
+
+def _pickled_table(table: Table) -> dict[str, Any]:
+    saved = {"config": table.config, "parameter": table.parameter, "padding_ids": sorted(table.padding_ids)}
+    if table.key_map and not table.parameter.is_meta:
+        saved["vocabulary"] = [torch.from_numpy(array) for array in export(table.key_map)]
+    if isinstance(table, RuleTable):
+        saved["config"] = dataclasses.replace(table.config, dtype=table.parameter.dtype)
+        saved["fields"] = table.rows.read_all(list(table.rows.fields))
+        saved["group"], saved["last_called_rate"] = table.rate.saved(), table.rate.last_called
+        if table.rate.steps is not None:
+            saved["steps"] = table.rate.steps
+    return saved
+
+
+def _restore_table(table: Table, saved: dict[str, Any]) -> None:
+    table.padding_ids.update(saved["padding_ids"])
+    if table.key_map and "vocabulary" in saved and not table.parameter.is_meta:
+        Reload.of(table.key_map, KeyState(*(tensor.cpu().numpy() for tensor in saved["vocabulary"]))).apply()
+    if isinstance(table, RuleTable):
+        table.rate.group.update(saved["group"])
+        table.rate.last_called = saved["last_called_rate"]
+        table.rate.restore_steps(saved.get("steps"))
+        # Shared memory, as torch.multiprocessing sends it, must stay the same memory.
+        fields = saved["fields"]
+        adopted = [name for name, whole in fields.items() if whole.is_shared() and table.rows.adopt(name, whole)]
+        table.rows.write_all({name: whole for name, whole in fields.items() if name not in adopted})
+
+
+class TableRef(NamedTuple):
+    """One table of a binding, as a module, the optimizer or a `Weight` holds it."""
+
+    binding: Binding
+    number: int
+
+    @property
+    def table(self) -> Table:
+        return self.binding.tables[self.number]
+
+    @property
+    def rule_table(self) -> RuleTable:
+        return self.binding.rule_tables[self.table.name]
+
+    def __reduce__(self) -> Any:
+        return tuple, ((self.binding, self.number),)
+
+    @staticmethod
+    def revived(pickled: Sequence[Any]) -> "TableRef":
+        """The reference that a copied or unpickled one stands for."""
+        binding, number = pickled
+        if not isinstance(binding, Binding):
+            if "revived" not in binding:
+                revived = Binding.restore(binding)
+                binding.clear()  # This frees the copy of the tables.
+                binding["revived"] = revived
+            binding = binding["revived"]
+        return TableRef(binding, number)

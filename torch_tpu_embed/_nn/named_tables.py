@@ -1,0 +1,131 @@
+"""`embedding.tables`, and the modules that it holds."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from torch_tpu_embed import _checks, _torch_compat
+from torch_tpu_embed._callers import warn
+from torch_tpu_embed._nn.binding import Binding, TableRef
+from torch_tpu_embed._nn.retrieval import Retrieval
+from torch_tpu_embed._nn.table_methods import TableMethods
+from torch_tpu_embed._nn.table_module import (
+    TableModule,
+    entries_of,
+    hold_table,
+    problem_with_entries,
+    state_names,
+    table_ref,
+)
+from torch_tpu_embed._rules import WEIGHT
+
+# `Tables` leaves this in a state dict in place of each weight that it has dealt with.
+_LOADED = object()
+
+
+def default_table_name(number: int) -> str:
+    return f"table_{number}"
+
+
+class Table(TableMethods, Retrieval):
+    """One table of a `TPUEmbedding`. Its `.weight` is `[vocabulary_size, dim]`."""
+
+    def __init__(self, ref: TableRef) -> None:
+        super().__init__()
+        hold_table(self, ref)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata, readers = _torch_compat.module_metadata(destination), readers_of_unnamed(self)
+        if metadata is not None and readers is not None:
+            metadata.setdefault(prefix[:-1], {})["features"] = readers
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
+    ) -> None:
+        """Loads nothing inside a `TPUEmbedding`, whose `Tables` has loaded all tables at once."""
+        if state_dict.get(prefix + WEIGHT) is not _LOADED:
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
+        warn_of_other_readers(self, local_metadata.get("features"))
+
+    def extra_repr(self) -> str:
+        config = table_ref(self).table.config
+        rule = config.optimizer and type(config.optimizer).__name__
+        keys = f", keys={config.keys}" if config.keys else ""
+        return f"{config.vocabulary_size}, {config.dim}, combiner={config.combiner!r}, optimizer={rule}{keys}"
+
+
+def readers_of_unnamed(module: TableModule) -> list[str] | None:
+    """The paths of the features that read a table, if its name is a default one.
+
+    Such a name depends on the order of the features, so renaming a feature can give it to another table.
+    """
+    ref = table_ref(module)
+    if ref.binding.is_drop_in or ref.table.name != default_table_name(ref.number):
+        return None
+    inputs = ref.binding.inputs
+    return [path for path, feature in zip(inputs.structure.paths(), inputs.features) if feature.table == ref.number]
+
+
+def warn_of_other_readers(module: TableModule, saved: Sequence[str] | None) -> None:
+    """`saved` is what `readers_of_unnamed` gave when the values that are being loaded were saved."""
+    readers = readers_of_unnamed(module)
+    if saved is not None and readers is not None and list(saved) != readers:
+        warn(
+            f"Table {table_ref(module).table.name!r} is read by the features {_checks.show(readers)}, but had "
+            f"other features when it was saved: {_checks.show(saved)}. Tables with no name are numbered in the "
+            "sorted order of their features, so it may get another table's values. Give each TableConfig the name "
+            "that its table was saved under."
+        )
+
+
+class Tables(nn.Module):
+    """The tables of a `TPUEmbedding` by name. Unlike in a `ModuleDict`, a name may be any string, dots included."""
+
+    _modules: dict[str, Table]  # type: ignore[assignment]
+
+    def __init__(self, binding: Binding) -> None:
+        super().__init__()
+        for number, table in enumerate(binding.tables):
+            self._modules[table.name] = Table(TableRef(binding, number))
+
+    def __getitem__(self, name: str) -> Table:
+        if name not in self._modules:
+            raise KeyError(f"There is no table named {name!r}. The tables are {_checks.show(list(self))}.")
+        return self._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads all tables or none. torch would tell keys apart by their dots, and so misread names."""
+        tables = {f"{prefix}{name}.": table for name, table in self._modules.items()}
+        expected = {start + name for start, table in tables.items() for name in state_names(table)}
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
+        given = {start: entries_of(table, state_dict, start) for start, table in tables.items()}
+        problems = [
+            f"{start}{WEIGHT}: {problem}"
+            for start, table in tables.items()
+            if given[start] and (problem := problem_with_entries(table, given[start]))
+        ]
+        error_msgs += problems
+        for start, table in tables.items():
+            if given[start] and not problems:
+                own = {start + name: value for name, value in given[start].items()}
+                TableModule._load_from_state_dict(table, own, start, local_metadata, strict, [], [], error_msgs)
+            elif not given[start]:
+                missing_keys += [start + name for name in state_names(table)]
+            state_dict[start + WEIGHT] = _LOADED  # torch gives each module a copy of the caller's dict.

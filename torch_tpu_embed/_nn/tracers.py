@@ -1,0 +1,77 @@
+"""What a lookup does under a tracer or a transform, which cannot follow this library's kernels.
+
+A drop-in that is an ordinary Parameter runs `torch.nn`'s lookup there. Any other table refuses.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_tpu_embed import _torch_compat
+from torch_tpu_embed._nn.binding import Binding
+from torch_tpu_embed._nn.tables import Table
+
+_VMAP = "torch.func.vmap"
+
+
+def needs_stock_lookup(binding: Binding, *inputs: Any) -> bool:
+    """Whether a tracer or a transform is running. If so, it raises unless `torch.nn`'s lookup can stand in."""
+    if (tracer := active_tracer()) is None:
+        return False
+    if not has_stock_lookup(binding):
+        if tracer == _VMAP and _is_unaffected_by_vmap(binding.tables, inputs):
+            return False
+        refuse(binding, tracer)
+    return True
+
+
+def refuse_recording(table: Table) -> None:
+    """Raises if a tracer is running, which would keep the ids of a call on chosen rows as constants."""
+    if (tracer := active_tracer()) is not None and not tracer.startswith("torch.func"):
+        raise RuntimeError(
+            f"{tracer} cannot follow a call on chosen rows of table {table.name!r}, which runs on the host. Make the "
+            "call outside the traced code, or look the rows up by calling the module."
+        )
+
+
+def refuse_transform_of_weight(table: Table) -> None:
+    if _torch_compat.function_transforms():
+        raise RuntimeError(
+            f"torch.func cannot follow the .weight of table {table.name!r}, which has an update rule. Use "
+            ".weight.detach(), or give it torch_tpu_embed.unconvert(model)."
+        )
+
+
+def has_stock_lookup(binding: Binding) -> bool:
+    return binding.is_drop_in and not binding.rule_tables and not binding.tables[0].config.keys
+
+
+def refuse(binding: Binding, tracer: str) -> NoReturn:
+    table = next(iter(binding.rule_tables.values()), binding.tables[0])
+    cause = (
+        "has an update rule" if binding.rule_tables else "has keys" if binding.is_drop_in else "is in a TPUEmbedding"
+    )
+    raise RuntimeError(
+        f"{tracer} cannot follow a lookup in table {table.name!r}, which {cause}. Give it "
+        "torch_tpu_embed.unconvert(model), a copy that is made of torch's ops, or only the layers above the tables."
+    )
+
+
+def active_tracer() -> str | None:
+    if torch.compiler.is_exporting():
+        return "torch.export"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    if _torch_compat.is_fx_tracing():
+        return "torch.fx"
+    if transforms := _torch_compat.function_transforms():
+        return _VMAP if set(transforms) == {"Vmap"} else "torch.func"
+    return None
+
+
+def _is_unaffected_by_vmap(tables: Sequence[Table], inputs: Any) -> bool:
+    batched: list[bool] = []
+    _torch_compat.tree_map_only(Tensor, lambda tensor: batched.append(_torch_compat.is_transformed(tensor)), inputs)
+    return not any(batched) and not (torch.is_grad_enabled() and any(one.parameter.requires_grad for one in tables))

@@ -1,0 +1,233 @@
+"""Every call to a private part of torch. tests/test_torch_compat.py fails if a new torch changes one.
+
+The members that torch means subclasses of `nn.Module` to use, such as `_parameters` and `_apply`, are not here.
+"""
+
+import datetime
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+__all__ = ["tree_map", "tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+_STATE_DICT_HELPERS = "torch.distributed.checkpoint.state_dict"
+
+
+def never_compiled(function: Function) -> Function:
+    """Makes `torch.compile` run a function as it is.
+
+    Importing dynamo takes a second and 100 MB. `torch.compiler.disable` would do that at once, and torch's lazy form
+    at the first call, but nothing can be compiling in a process that has not imported it.
+    """
+    hidden = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        may_compile = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (hidden if may_compile else function)(*args, **kwargs)
+
+    return cast(Function, not_compiled_alone(call))
+
+
+def not_compiled_alone(function: Function) -> Function:
+    """Keeps `torch.compile` from compiling a function by itself. Unlike `never_compiled`, it adds no wrapper."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)  # type: ignore[call-arg]
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+# These name the modules whose frames lie above a function's that is `never_compiled`, and below `assert_close`.
+WRAPPER_MODULES = ("torch._compile", "torch._dynamo.eval_frame")
+COMPARISON_MODULE = "torch.testing._comparison"
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device` raises after `set_default_device(None)`, and for XLA before torch-xla is imported."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), torch.device("cpu"))
+
+
+def library_path() -> str:
+    """The shared library through which all of torch's others are loaded."""
+    return str(torch._C.__file__)
+
+
+# Autograd
+
+
+def current_backward() -> int | None:
+    """A number for the `backward` call that is running, if one is."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def backward_will_reach(node: Any) -> bool:
+    """Whether the running backward will execute a node. It raises for a leaf that `autograd.grad` asked for."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def is_in_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns off forward gradients too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)  # type: ignore[attr-defined]
+
+
+# Tensors
+
+
+def without_subclass_overrides() -> Any:
+    """A context in which `__torch_function__` of tensor subclasses is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def as_subclass(kind: type[Subclass], tensor: Tensor) -> Subclass:
+    """An alias of `tensor` of another class. Unlike `Tensor.as_subclass`, it is no view."""
+    return Tensor._make_subclass(kind, tensor)
+
+
+def without_values(kind: type[Subclass], shape: Sequence[int], **options: Any) -> Subclass:
+    """A tensor of a subclass that has a shape, a dtype and a device, but no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+
+
+def can_assign_data(tensor: Tensor, values: Tensor) -> bool:
+    """Whether `tensor.data = values` works, which is when `nn.Module.to` keeps a Parameter's identity."""
+    return torch._has_compatible_shallow_copy_type(tensor, values)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of, if any."""
+    return tensor._base
+
+
+def write_count(tensor: Tensor) -> int:
+    """A number that changes whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
+def assert_true(condition: Tensor, message: str) -> None:
+    """Raises RuntimeError unless a scalar is true. An exported program keeps the check."""
+    torch._assert_async(condition, message)
+
+
+def write_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose `write_count` follows that of `tensor`, and which does not keep its memory alive."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a plain CPU tensor has elements but its storage was resized to nothing. Most ops crash on one."""
+    if type(tensor) is not Tensor or not tensor.is_cpu or not torch._C._has_storage(tensor):
+        return False
+    return not tensor.untyped_storage().nbytes() and tensor.numel() > 0 and not tensor._is_zerotensor()
+
+
+def raw_coo_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse COO tensor, without coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
+def observing_operators(observe: Callable[[str, Sequence[Any], dict[str, Any], Any], None]) -> Any:
+    """A context in which `observe(name, arguments, keywords, result)` follows each ATen operator."""
+
+    class Observer(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            """Later versions of torch would otherwise import dynamo, which takes a second."""
+            return False
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            observe(func.overloadpacket.__name__, args, kwargs or {}, result)
+            return result
+
+    return Observer()
+
+
+# Tracers and transforms
+
+
+def is_fx_tracing() -> bool:
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
+
+
+def function_transforms() -> list[str]:
+    """The kinds of the `torch.func` transforms that are running, such as "Vmap" and "Grad"."""
+    return [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a `torch.func` transform has wrapped the tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+# Modules, optimizers and process groups
+
+
+def rebind_load_hooks(module: nn.Module) -> None:
+    """Makes the `load_state_dict` hooks that were copied from another module receive this one."""
+    for hook in module._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):
+            hook.module = weakref.ref(module)  # type: ignore[attr-defined]
+
+
+def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]] | None:
+    """What a state dict records about each module, such as its version, by the module's path."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_metadata(state_dict: Any, metadata: dict[str, dict[str, Any]]) -> None:
+    state_dict._metadata = metadata
+
+
+def is_listing_keys_to_load() -> bool:
+    """Whether `torch.distributed.checkpoint` is asking a module for its Parameters, to learn its state dict's keys."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    helpers = [frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") == _STATE_DICT_HELPERS]
+    return "_iterate_valid_model_state" in helpers and "_load_model_state_dict" in helpers
+
+
+def compiled_child_name(module: nn.Module) -> str | None:
+    """The name under which a `torch.compile` wrapper holds its module, if `module` is such a wrapper."""
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:
+    """The hooks for `event`: "state_dict_pre", "state_dict_post", "load_state_dict_pre" or "load_state_dict_post"."""
+    return getattr(optimizer, f"_optimizer_{event}_hooks").values()
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward is running, if one is."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def group_timeout(group: Any) -> datetime.timedelta:
+    return group._get_backend(group._device_types[0]).options._timeout

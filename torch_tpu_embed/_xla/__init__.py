@@ -1,0 +1,1 @@
+"""Everything for torch-xla, which is imported on first use."""
