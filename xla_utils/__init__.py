@@ -1,7 +1,7 @@
 """Graph utilities for PyTorch on XLA: pruning and export, placement, shape checks, fusion and variants."""
 
 from xla_utils._export.exported import Exported, export_stablehlo
-from xla_utils._placement.place import core_of, place_from_neighbors, place_graph, set_device
+from xla_utils._placement.place import core_of, place_from_neighbors, place_graph, place_modules, set_device
 from xla_utils._placement.split import split_by_core
 from xla_utils._prune.config import Config, Feed, Fetch, validate_config
 from xla_utils._prune.prune import prune
@@ -24,6 +24,7 @@ __all__ = [
     "fuse_unary_chains",
     "place_from_neighbors",
     "place_graph",
+    "place_modules",
     "prune",
     "set_device",
     "shape_checked",

@@ -27,6 +27,7 @@ _UNDECLARED_VIEWS = frozenset(
     {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout", "type_as", "einsum", "data"}
     | {"atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod"}
     | {"conj_physical", "sum_to_size", "to_dense", "_unsafe_view", "unsafe_chunk", "unsafe_split"}
+    | {"_add_batch_dim", "_remove_batch_dim"}
 )
 _VIEW_MODULES = (nn.Identity, nn.Flatten, nn.Unflatten, nn.modules.dropout._DropoutNd)
 _NORMS = frozenset({"batch_norm", "native_batch_norm", "instance_norm"})

@@ -1,9 +1,8 @@
-"""What every pass needs from torch.fx: copies, annotations and the identity of a node's operator."""
+"""What every pass needs from torch.fx: annotations and the identity of a node's operator."""
 
-import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -24,22 +23,6 @@ def as_graph_module(traced: Traced) -> fx.GraphModule:
             "capture it with torch.fx.symbolic_trace or torch.export.export first"
         )
     return traced
-
-
-def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """A module with a graph of its own and the weights of `module`."""
-    return fx.GraphModule(module, copy.deepcopy(module.graph))
-
-
-def copy_weights(module: fx.GraphModule, device_of: Callable[[torch.Tensor], torch.device]) -> fx.GraphModule:
-    """A deep copy whose tensors go straight to their devices. Unlike `Module.to`, it keeps ties."""
-    memo: dict[int, Any] = {}
-    for tensor in state_of(module):
-        if id(tensor) not in memo:
-            moved = tensor.detach().to(device_of(tensor), copy=True)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            memo[id(tensor)] = nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
-    return copy.deepcopy(module, memo)
 
 
 def state_of(owner: object) -> Iterator[torch.Tensor]:
@@ -106,6 +89,21 @@ def _schemas_named(name: str) -> tuple[torch.FunctionSchema, ...]:
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def named_arguments(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by the names in the operator's schema, with its defaults filled in."""
+    formals = op._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals if formal.has_default_value()}
+    given = {**defaults, **{formal.name: value for formal, value in zip(formals, args)}, **kwargs}
+    return {formal.name: given[formal.name] for formal in formals}
+
+
+def all_nodes(module: nn.Module) -> Iterator[fx.Node]:
+    """The nodes of a graph and of the graphs nested in it, such as the body of a `no_grad` block."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            yield from part.graph.nodes
 
 
 def nodes_in(value: Any) -> list[fx.Node]:

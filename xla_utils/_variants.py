@@ -1,5 +1,6 @@
 """A registry of operations on value types that PyTorch knows nothing about."""
 
+import copy
 import functools
 import json
 import operator
@@ -12,13 +13,31 @@ import torch
 Callback = Callable[..., Any]
 
 _DIRECTIONS = ("host_to_device", "device_to_host", "device_to_device")
+_TENSOR_OPS: dict[tuple[Hashable, ...], Callback] = {
+    ("unary", "zeros_like"): torch.zeros_like,
+    ("unary", "conj"): torch.conj,
+    ("binary", "add"): torch.add,
+}
+_IMMUTABLE = (bool, int, float, complex, str, bytes)
+MAX_DEPTH = 100
 
 
 class VariantRegistry:
     """Shape, decode, copy, unary and binary operations, looked up by exact type.
 
-    A new registry is empty. Registering a key twice, or dispatching on one that has no callback, is a
-    `ValueError`. Errors raised by a callback pass through unchanged.
+    It takes no arguments, and starts with no registrations. Dicts, lists and tuples are walked, up to 100 deep,
+    and None stays None. Tensors have a shape, a copy, "zeros_like", "conj" and "add". Numbers and strings copy
+    as themselves. A registration overrides any of these defaults.
+
+    Registering a key twice, or dispatching on one that has no callback, is a `ValueError`. Errors raised by a
+    callback pass through unchanged.
+
+    Example:
+        >>> registry = VariantRegistry()
+        >>> registry.register_binary("add", "cpu", set, set.union)
+        >>> a, b = {"seen": {1}, "sum": torch.ones(1)}, {"seen": {2}, "sum": torch.ones(1)}
+        >>> registry.binary("add", "cpu", a, b)
+        {'seen': {1, 2}, 'sum': tensor([2.])}
     """
 
     def __init__(self) -> None:
@@ -61,7 +80,8 @@ class VariantRegistry:
         return self._callbacks.get(_op_key("binary", op, device, cls))
 
     def shape(self, value: object) -> Any:
-        return self._find(_shape_key(type(value)))(value)
+        """The logical shape of `value`; for a container, the same container of shapes."""
+        return self._apply(_shape_key, [value])
 
     def decode(self, name: str, data: Any) -> Any:
         """Decode `data`. If the result has a `variant_name`, it must be `name`."""
@@ -71,18 +91,41 @@ class VariantRegistry:
         return value
 
     def copy(self, direction: str, value: object, copy_tensor: Callable[[torch.Tensor], Any]) -> Any:
-        return self._find(_copy_key(direction, type(value)))(value, copy_tensor)
+        """A copy of `value` in which each tensor is `copy_tensor(tensor)`."""
+        return self._apply(functools.partial(_copy_key, direction), [value], copy_tensor)
 
     def unary(self, op: str, device: str, value: object) -> Any:
-        return self._find(_op_key("unary", op, device, type(value)))(value)
+        """`op` of `value`, as registered for a type of device such as "cpu"."""
+        return self._apply(functools.partial(_op_key, "unary", op, device), [value])
 
     def binary(self, op: str, device: str, a: object, b: object) -> Any:
-        if type(a) is not type(b):
-            raise ValueError(
-                f"the operands of {op} have different type ids, {type(a).__name__} and {type(b).__name__}; "
-                "convert one of them first"
-            )
-        return self._find(_op_key("binary", op, device, type(a)))(a, b)
+        """`op` of two values of one type. Containers must have the same keys or length."""
+        return self._apply(functools.partial(_op_key, "binary", op, device), [a, b])
+
+    def _apply(
+        self, key_of: Callable[[type], tuple[Hashable, ...]], operands: list[Any], *extra: Any, depth: int = 0
+    ) -> Any:
+        first = operands[0]
+        key = key_of(type(first))
+        _check_same_type(key, operands)
+        if key in self._callbacks:
+            return self._callbacks[key](*operands, *extra)
+        if isinstance(first, torch.Tensor):
+            callback = self._callbacks.get(key_of(torch.Tensor)) or _tensor_default(key) or self._find(key)
+            return callback(*operands, *extra)
+        if first is None or (key[0] == "copy" and type(first) in _IMMUTABLE):
+            return first
+        if not isinstance(first, dict | list | tuple) or self._has_its_own_meaning(key):
+            return self._find(key)(*operands, *extra)
+        if depth == MAX_DEPTH:
+            raise ValueError(f"the value is nested more than {MAX_DEPTH} deep, or contains itself; flatten it")
+        return _walk(operands, lambda entries: self._apply(key_of, entries, *extra, depth=depth + 1))
+
+    def _has_its_own_meaning(self, key: tuple[Hashable, ...]) -> bool:
+        """Whether a subclass of a container has this op on another device, so that walking it would be wrong."""
+        if key[-1] in (dict, list, tuple):
+            return False
+        return any(other[:-2] == key[:-2] and other[-1] is key[-1] for other in list(self._callbacks) if other[2:])
 
     def _register(self, key: tuple[Hashable, ...], fn: Callback) -> None:
         if not callable(fn):
@@ -96,6 +139,39 @@ class VariantRegistry:
         if key not in self._callbacks:
             raise ValueError(f"no {_describe(key)} is registered; add one with register_{key[0]}")
         return self._callbacks[key]
+
+
+def _check_same_type(key: tuple[Hashable, ...], operands: list[Any]) -> None:
+    a, b = operands[0], operands[-1]
+    if type(a) is not type(b) and not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        raise ValueError(
+            f"the operands of {key[1]} have different type ids, {type(a).__name__} and {type(b).__name__}; "
+            "convert one of them first"
+        )
+
+
+def _tensor_default(key: tuple[Hashable, ...]) -> Callback | None:
+    if key[0] == "shape":
+        return lambda tensor: tuple(tensor.shape)
+    if key[0] == "copy":
+        return lambda tensor, copy_tensor: copy_tensor(tensor)
+    return _TENSOR_OPS.get(key[:2])
+
+
+def _walk(containers: list[Any], visit: Callable[[list[Any]], Any]) -> Any:
+    """A container like the first, of `visit(entries)` for the entries that have one key or position."""
+    first, last = containers[0], containers[-1]
+    if isinstance(first, dict):
+        if unshared := first.keys() ^ last.keys():
+            raise ValueError(f"the dicts must have the same keys, but only one has {sorted(unshared, key=repr)}")
+        result = copy.copy(first)
+        for key in first:
+            result[key] = visit([container[key] for container in containers])
+        return result
+    if len(first) != len(last):
+        raise ValueError(f"the sequences must have the same length, got {len(first)} and {len(last)}")
+    build = getattr(first, "_make", tuple if isinstance(first, torch.Size) else type(first))
+    return build([visit(list(entries)) for entries in zip(*containers)])
 
 
 def _shape_key(cls: type) -> tuple[Hashable, ...]:
@@ -151,3 +227,9 @@ def _registry_with_numbers() -> VariantRegistry:
 
 
 variants = _registry_with_numbers()
+variants.__doc__ = """The global `VariantRegistry`, which also knows `int`, `float` and `bool`.
+
+Example:
+    >>> variants.shape({"ids": torch.zeros(4, 2), "step": 7})
+    {'ids': (4, 2), 'step': ()}
+"""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -102,7 +103,19 @@ def _tracing() -> Iterator[None]:
 
 def _fallback_counts() -> dict[str, int]:
     metrics = _torch_xla().debug.metrics
-    return {op: metrics.counter_value(op) for op in metrics.counter_names() if op.startswith("aten::")}
+    return {op: metrics.counter_value(op) for op in metrics.executed_fallback_ops()}
+
+
+def host_reads() -> int:
+    """How often this process has copied device data to the host."""
+    return (_torch_xla().debug.metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+
+
+def divide_integers(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a / b`, rounded towards zero, for one shape and dtype. torch-xla's own division goes through float32."""
+    builder = _torch_xla().core.xla_builder
+    division = builder.create_computation("divide", operator.truediv, builder.tensor_shape([a, b]))
+    return _native()._xla_user_computation("xla::_op_divide", [a, b], division)[0]
 
 
 def stablehlo_of(lowered: Lowered) -> bytes:

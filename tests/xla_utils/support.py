@@ -10,6 +10,9 @@ import safetensors
 import torch
 from hypothesis import strategies as st
 from torch import fx, nn
+from torch.utils import _pytree as pytree
+
+from xla_utils import Config, Fetch, export_stablehlo
 
 
 class Function(nn.Module):
@@ -35,11 +38,18 @@ def result_name(module):
     return nodes(module)["output"].all_input_nodes[0].name
 
 
+def export_outputs(traced, *inputs, **options):
+    """A program with all of the graph's own results."""
+    count = len(pytree.tree_leaves(traced.graph.output_node().args))
+    return export_stablehlo(traced, Config(fetches=[Fetch("output", i) for i in range(count)]), inputs, **options)
+
+
 def stored_weights(folder):
     """The name and shape of each weight in a saved bundle."""
     with safetensors.safe_open(folder / "exported.safetensors", "pt") as file:
-        names = json.loads(file.metadata()["manifest"])["weights"]
-        assert len(file.keys()) == len(names) + 2  # and the program, in two forms
+        manifest = json.loads(file.metadata()["manifest"])
+        names, codes = manifest["weights"], len(manifest.get("batch_sizes", [None]))
+        assert len(file.keys()) == len(names) + 2 * codes  # each code is there in two forms
         return {name: file.get_slice(f"weight.{i}").get_shape() for i, name in enumerate(names)}
 
 
@@ -57,8 +67,11 @@ def unchanged(module):
 
 
 @contextlib.contextmanager
-def xla_activity():
-    """Count compiles, executions and host fallbacks in a block."""
+def xla_activity(device="xla"):
+    """Count compiles and host fallbacks in a block. Another device has neither."""
+    if device != "xla":
+        yield types.SimpleNamespace(compiles=0, fallbacks=[])
+        return
     import torch_xla
     from torch_xla.debug import metrics
 

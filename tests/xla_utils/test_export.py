@@ -7,17 +7,12 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 from tests.xla_utils import support
-from tests.xla_utils.support import result_name, trace, xla_activity
+from tests.xla_utils.support import export_outputs, result_name, trace, xla_activity
 from xla_utils import Config, Exported, Feed, Fetch, _xla, export_stablehlo
 
 pytestmark = pytest.mark.xla
 
 STORED = Path(__file__).parent / "bundle_v1"
-
-
-def export_whole(module, *inputs):
-    fetches = [Fetch(node.name) for node in support.nodes(module)["output"].all_input_nodes]
-    return export_stablehlo(module, Config(fetches=fetches), inputs)
 
 
 class Scorer(nn.Module):
@@ -76,7 +71,7 @@ def test_a_bundle_from_another_torch_xla_runs_its_stablehlo(monkeypatch, tmp_pat
 
 
 def test_calls_share_one_compile():
-    exported = export_whole(fx.symbolic_trace(lambda x, scale: x.cos() * scale), torch.ones(7), torch.ones(()))
+    exported = export_outputs(fx.symbolic_trace(lambda x, scale: x.cos() * scale), torch.ones(7), torch.ones(()))
     with xla_activity() as activity:
         for scale in (0.0, 1.0, 2.5, 1.0):
             x = torch.randn(7)
@@ -98,7 +93,7 @@ def test_full_reductions_that_torch_xla_exports_wrongly(tracer):
         )
 
     x = torch.rand(2, 3) + 1
-    assert_close(export_whole(trace(tracer, function, x), x)(x * 2), function(x * 2))
+    assert_close(export_outputs(trace(tracer, function, x), x)(x * 2), function(x * 2))
 
 
 def test_dtypes_factories_and_inputs_that_are_written(tmp_path):
@@ -112,7 +107,7 @@ def test_dtypes_factories_and_inputs_that_are_written(tmp_path):
             return self.linear(x.bfloat16()), x * 0.1, n + torch.arange(3), n > 1, n.int() / 2
 
     model, x, n = Model(), torch.randn(3, 2, dtype=torch.float64).T, torch.tensor([0, 1, 2**40])
-    export_whole(trace("export", model, x, n.clone()), x, n).save(tmp_path)
+    export_outputs(trace("export", model, x, n.clone()), x, n).save(tmp_path)
     results = Exported.load(tmp_path)(x, n)
     assert n.tolist() == [0, 1, 2**40]
     expected = model(x, n)
@@ -123,14 +118,23 @@ def test_dtypes_factories_and_inputs_that_are_written(tmp_path):
 
 def test_the_indices_of_a_sort_can_index():
     x = torch.randn(4)
-    exported = export_whole(fx.symbolic_trace(lambda x: x.index_select(0, x.sort().indices)), x)
+    exported = export_outputs(fx.symbolic_trace(lambda x: x.index_select(0, x.sort().indices)), x)
     assert_close(exported(x), (x.sort().values,))
+
+
+def test_the_result_of_attention_can_be_viewed():
+    def attend(x):
+        heads = x.view(2, 3, 2, 4).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).contiguous().view(6, 8)
+
+    x = torch.randn(2, 3, 8)
+    assert_close(export_outputs(trace("export", attend, x), x)(-x), (attend(-x),))
 
 
 def test_tied_weights_are_stored_once(tmp_path):
     model, x = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)), torch.randn(3, 2)
     model[1].weight = model[0].weight
-    export_whole(fx.symbolic_trace(model), x).save(tmp_path)
+    export_outputs(fx.symbolic_trace(model), x).save(tmp_path)
     assert_close(Exported.load(tmp_path)(x), (model(x),))
     assert len(support.stored_weights(tmp_path)) == 1
 
@@ -145,7 +149,7 @@ def test_constant_repeated_and_fed_fetches():
 def test_a_model_on_xla_is_exported_as_it_stands():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval().to("xla"), torch.randn(3, 2).to("xla")
     pending = x * 3
-    exported = export_whole(fx.symbolic_trace(model), x)
+    exported = export_outputs(fx.symbolic_trace(model), x)
     expected = model(x).cpu()
     nn.init.zeros_(model[0].weight)
     (result,) = exported(x)
@@ -177,7 +181,7 @@ def test_inputs_are_checked(scorer, inputs, error, message):
 
 def test_a_bad_id_raises_instead_of_reading_another_row():
     model = nn.Sequential(nn.Embedding(5, 2))
-    exported = export_whole(fx.symbolic_trace(model), torch.tensor([0]))
+    exported = export_outputs(fx.symbolic_trace(model), torch.tensor([0]))
     assert_close(exported(torch.tensor([4])), (model(torch.tensor([4])),))
     for bad in (5, -1, 2**32 + 2):
         with pytest.raises(RuntimeError, match=r"out of range: it must be in \[0, 5\)"):
@@ -196,12 +200,12 @@ def test_a_bad_id_raises_instead_of_reading_another_row():
 )
 def test_what_cannot_be_served_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
-        export_whole(fx.symbolic_trace(model), torch.ones(3, 2))
+        export_outputs(fx.symbolic_trace(model), torch.ones(3, 2))
 
 
 def test_example_inputs_are_those_of_the_pruned_graph():
     with pytest.raises(ValueError, match=r"one tensor for each of \['x', 'y'\]"):
-        export_whole(fx.symbolic_trace(lambda x, y: x + y), torch.ones(1))
+        export_outputs(fx.symbolic_trace(lambda x, y: x + y), torch.ones(1))
 
 
 def test_every_damage_is_an_error(bundle):
@@ -214,8 +218,8 @@ def test_every_damage_is_an_error(bundle):
 
 
 def test_a_newer_format_and_a_missing_bundle_are_named(bundle):
-    bundle.write_bytes(bundle.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"'))
-    with pytest.raises(ValueError, match="format version 2, and this release reads up to 1"):
+    bundle.write_bytes(bundle.read_bytes().replace(b'"format_version":"1"', b'"format_version":"3"'))
+    with pytest.raises(ValueError, match="format version 3, and this release reads up to 2"):
         Exported.load(bundle.parent)
     with pytest.raises(FileNotFoundError, match="holds no exported.safetensors"):
         Exported.load(bundle.parent / "absent")

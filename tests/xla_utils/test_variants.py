@@ -1,9 +1,12 @@
+import collections
 import dataclasses
 import json
 
 import pytest
 import torch
+from torch.testing import assert_close
 
+import torch_tpu_embed as te
 from xla_utils import VariantRegistry, variants
 
 
@@ -128,3 +131,73 @@ def test_the_global_registry_knows_numbers(value, zero, double):
     assert variants.shape(value) == ()
     with pytest.raises(ValueError, match=f"JSON text of one {name}"):
         variants.decode(name, b"[" * 100_000)
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def nested(leaf):
+    return {"list": [leaf(2), (leaf(3), None)], "pair": Pair(leaf(1), collections.OrderedDict(inner=leaf(4)))}
+
+
+def test_containers_are_walked_and_keep_their_types():
+    registry, value = VariantRegistry(), nested(torch.ones)
+    assert registry.shape(value) == nested(lambda size: (size,))
+    results = [
+        (registry.unary("zeros_like", "cpu", value), torch.zeros),
+        (registry.binary("add", "cpu", value, value), lambda size: torch.full((size,), 2.0)),
+        (registry.copy("device_to_host", value, torch.neg), lambda size: -torch.ones(size)),
+        (value, torch.ones),
+    ]
+    for result, leaf in results:
+        assert repr(result) == repr(nested(leaf))
+    assert registry.unary("conj", "cpu", [torch.tensor(1j)])[0].item() == -1j
+
+
+def test_a_whole_batch_moves(device):
+    batch = {"bags": te.Ragged.from_lists([[4, 5], []]), "dense": [torch.ones(2, 3)], "step": 7, "split": "train"}
+    moved = variants.copy("host_to_device", batch, lambda tensor: tensor.to(device))
+    assert {moved["bags"].values.device.type, moved["dense"][0].device.type} == {device}
+    assert (moved["step"], moved.pop("split")) == (7, "train")
+    assert variants.shape(moved) == {"bags": (2, None), "dense": [(2, 3)], "step": ()}
+
+
+def test_dicts_are_added_by_key_and_a_parameter_is_a_tensor():
+    a, b = {"x": torch.nn.Parameter(torch.ones(1)), "y": 1}, {"y": 10, "x": torch.ones(1)}
+    assert_close(variants.binary("add", "cpu", a, b), {"x": torch.tensor([2.0]), "y": 11})
+
+
+def test_a_registration_overrides_a_default(registry):
+    registry.register_shape(torch.Tensor, torch.numel)
+    registry.register_shape(list, len)
+    assert registry.shape((torch.nn.Parameter(torch.ones(2, 3)), [0, 0], Value())) == (6, 2, (-0xDEAD,))
+
+
+def test_a_container_with_a_meaning_on_one_device_is_not_walked_on_another(registry):
+    registry.register_binary("add", "cpu", Pair, lambda a, b: Pair(a.left, a.right + b.right))
+    pair = Pair(torch.tensor(1), torch.tensor(2))
+    assert registry.binary("add", "cpu", [pair], [pair]) == [(1, 4)]
+    with pytest.raises(ValueError, match=r"no binary function \(add on xla\) for Pair"):
+        registry.binary("add", "xla", pair, pair)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ({"x": 1}, {"y": 1}, r"same keys, but only one has \['x', 'y'\]"),
+        ([1], [1, 2], "same length, got 1 and 2"),
+        ([1], (1,), "different type ids, list and tuple"),
+        ([None], [1], "different type ids, NoneType and int"),
+        ([Value()], [Value()], "no binary function .* for Value"),
+    ],
+)
+def test_containers_that_do_not_match_are_refused(a, b, message):
+    with pytest.raises(ValueError, match=message):
+        variants.binary("add", "cpu", a, b)
+
+
+def test_a_container_that_holds_itself_is_refused():
+    value = []
+    value.append(value)
+    with pytest.raises(ValueError, match="nested more than 100 deep, or contains itself"):
+        variants.shape(value)

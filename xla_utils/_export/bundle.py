@@ -5,18 +5,22 @@ import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 
-from xla_utils._export.capture import Input, Program
+from xla_utils._export.program import Code, Input, Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE_NAME = "exported.safetensors"
 
 
 def write(program: Program, folder: Path) -> None:
+    """A program without batch sizes is written in format 1, which every release reads."""
+    version = 2 if program.batch_sizes else 1
+    codes = [{"parameters": code.parameters, "asserts": code.asserts} for code in program.codes]
     manifest = json.dumps(
         {
             "torch_xla_version": program.torch_xla_version,
@@ -25,18 +29,14 @@ def write(program: Program, folder: Path) -> None:
                 for label, shape, dtype in program.inputs
             ],
             "weights": list(program.weights),
-            "parameters": program.parameters,
-            "asserts": program.asserts,
+            **(codes[0] if version == 1 else {"batch_sizes": dict(zip(program.batch_sizes, codes))}),
         }
     )
     tensors = {f"weight.{i}": weight.contiguous() for i, weight in enumerate(program.weights.values())}
-    for key, code in (("stablehlo", program.stablehlo), ("hlo", program.hlo)):
-        tensors[key] = torch.frombuffer(bytearray(code), dtype=torch.uint8)
-    header = {
-        "format_version": str(FORMAT_VERSION),
-        "manifest": manifest,
-        "sha256": _digest(manifest, tensors),
-    }
+    for code in program.codes:
+        for form, data in (("stablehlo", code.stablehlo), ("hlo", code.hlo)):
+            tensors[_key(form, code.batch_size)] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    header = {"format_version": str(version), "manifest": manifest, "sha256": _digest(manifest, tensors)}
 
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".{uuid.uuid4().hex}.partial"
@@ -66,15 +66,24 @@ def read(folder: Path) -> Program:
     if header.get("sha256") != _digest(header.get("manifest", ""), tensors):
         raise _damaged(path, "its checksum does not match")
     manifest = json.loads(header["manifest"])
+    if ("batch_sizes" in manifest) != (int(header["format_version"]) == 2):
+        raise _damaged(path, "its format version does not match its manifest")
+
+    def code(size: int | None, entry: dict[str, Any]) -> Code:
+        stablehlo, hlo = (tensors[_key(form, size)].numpy().tobytes() for form in ("stablehlo", "hlo"))
+        return Code(size, stablehlo, hlo, entry["parameters"], entry["asserts"])
+
+    codes = [code(int(size), entry) for size, entry in manifest.get("batch_sizes", {}).items()]
     return Program(
-        stablehlo=tensors["stablehlo"].numpy().tobytes(),
-        hlo=tensors["hlo"].numpy().tobytes(),
         torch_xla_version=manifest["torch_xla_version"],
         inputs=[Input(i["label"], tuple(i["shape"]), getattr(torch, i["dtype"])) for i in manifest["inputs"]],
         weights={name: tensors[f"weight.{i}"] for i, name in enumerate(manifest["weights"])},
-        parameters=manifest["parameters"],
-        asserts=manifest["asserts"],
+        codes=codes or [code(None, manifest)],
     )
+
+
+def _key(form: str, batch_size: int | None) -> str:
+    return form if batch_size is None else f"{form}.{batch_size}"
 
 
 def _check_version(path: Path, version: str) -> None:

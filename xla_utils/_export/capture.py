@@ -1,70 +1,93 @@
 """From a pruned graph to a program."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from xla_utils import _xla
-from xla_utils._graph import argument, copy_weights, op_name, retarget
+from xla_utils._effects import Effects
+from xla_utils._export import batching
+from xla_utils._export.program import Code, Input, Program
+from xla_utils._export.tracer import Tracer
+from xla_utils._graph import retarget
 from xla_utils._prune.prune import check_input, label_of
+from xla_utils._rebuilt import copy_weights
 
-aten = torch.ops.aten
 _HOST = torch.device("cpu")
 
 
-class Input(NamedTuple):
-    label: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """A lowered graph with all that it needs to run.
-
-    Parameter `i` of the code is entry `parameters[i]` of the inputs followed by the weights. The code returns
-    the fetches, then one boolean per entry of `asserts`: the message to raise if it is false.
-    """
-
-    stablehlo: bytes
-    hlo: bytes  # the same code in the unstable format of `torch_xla_version`
-    torch_xla_version: str
-    inputs: list[Input]
-    weights: dict[str, torch.Tensor]
-    parameters: list[int]
-    asserts: list[str]
-
-
-def capture(pruned: fx.GraphModule, example_inputs: Sequence[torch.Tensor]) -> Program:
+def capture(pruned: fx.GraphModule, example_inputs: Sequence[torch.Tensor], batch_sizes: list[int] | None) -> Program:
     inputs = _describe_inputs(pruned, example_inputs)
-    device = _xla.default_device()
     examples = [example.detach().to(_HOST, copy=True) for example in example_inputs]
-    program = _functionalize(pruned, examples)
+    module, weights = _on_host(pruned), _Weights()
+    if batch_sizes is None:
+        codes = [_lower(_functionalize(module, examples), examples, weights, None)]
+        return Program(_xla.version(), inputs, weights.by_name, codes)
+
+    def examples_of(size: int) -> list[torch.Tensor]:
+        return [batching.resized(example, size).clone() for example in examples]
+
+    batching.sample_count(inputs, examples)
+    if fixed := batching.traced_batch_size(pruned):
+        traced_sizes = [fixed]
+    else:  # it takes two sizes to tell the batch axis from another of the same length
+        traced_sizes = batch_sizes if len(batch_sizes) > 1 else [batch_sizes[0], batch_sizes[0] + 1]
+    programs = {size: _functionalize(module, examples_of(size)) for size in traced_sizes}
+    batching.refuse_offsets(programs[traced_sizes[0]])
+    batching.require_batch_axis({size: _fetches(program) for size, program in programs.items()})
+    if fixed:
+        batching.require_sample_order(module, examples_of(fixed))
+    codes = [_lower(programs[fixed or size], examples_of(size), weights, size, fixed) for size in batch_sizes]
+    inputs = [entry._replace(shape=(None, *entry.shape[1:])) for entry in inputs]
+    return Program(_xla.version(), inputs, weights.by_name, codes)
+
+
+class _Weights:
+    """The weights that any code uses, each once."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, torch.Tensor] = {}
+
+    def position(self, name: str, weight: torch.Tensor) -> int:
+        """Where a weight is, after adding it if it is new. A constant may differ between batch sizes."""
+        while not _is_same(self.by_name.setdefault(name, weight), weight):
+            name += "'"
+        return list(self.by_name).index(name)
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and (a is b or a.is_set_to(b) or torch.equal(a, b))
+
+
+def _lower(
+    program: ExportedProgram,
+    examples: list[torch.Tensor],
+    weights: _Weights,
+    batch_size: int | None,
+    traced_size: int | None = None,
+) -> Code:
+    """Lower a program for `examples`. One that was traced at another batch size is mapped over groups of that."""
+    device, count = _xla.default_device(), len(examples)
     state = {**program.state_dict, **program.constants}
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
-    weights = {str(spec.target): state[str(spec.target)].detach() for spec in specs}
+    named = [(str(spec.target), state[str(spec.target)].detach()) for spec in specs]
+    tracer = Tracer(program, device)
 
-    tracer = _Tracer(program, device)
-    lowered = _xla.lower(
-        lambda *tensors: tracer.trace(tensors[: len(examples)], tensors[len(examples) :]),
-        _xla.upload([*examples, *weights.values()], device),
-    )
-    named = [*weights.items(), *((f"<constant {i}>", c.cpu()) for i, c in enumerate(lowered.constants))]
-    used = sorted(source for source in lowered.parameters if source >= len(inputs))
-    renumbered = {source: len(inputs) + rank for rank, source in enumerate(used)}
-    return Program(
-        stablehlo=_xla.stablehlo_of(lowered),
-        hlo=lowered.hlo,
-        torch_xla_version=_xla.version(),
-        inputs=inputs,
-        weights=dict(named[source - len(inputs)] for source in used),
-        parameters=[renumbered.get(source, source) for source in lowered.parameters],
-        asserts=tracer.messages,
-    )
+    def trace(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        if traced_size is None or traced_size == batch_size:
+            return tracer.trace(tensors[:count], tensors[count:])
+        return batching.in_groups(lambda group: tracer.trace(group, tensors[count:]), tensors[:count], traced_size)
+
+    lowered = _xla.lower(trace, _xla.upload([*examples, *(weight for _, weight in named)], device))
+    named += [(f"<constant {i}>", constant.cpu()) for i, constant in enumerate(lowered.constants)]
+    used = sorted(source for source in lowered.parameters if source >= count)
+    renumbered = {source: count + weights.position(*named[source - count]) for source in used}
+    parameters = [renumbered.get(source, source) for source in lowered.parameters]
+    return Code(batch_size, _xla.stablehlo_of(lowered), lowered.hlo, parameters, tracer.messages)
 
 
 def _describe_inputs(pruned: fx.GraphModule, examples: Sequence[torch.Tensor]) -> list[Input]:
@@ -80,8 +103,8 @@ def _describe_inputs(pruned: fx.GraphModule, examples: Sequence[torch.Tensor]) -
     return [Input(label, tuple(example.shape), example.dtype) for label, example in zip(labels, examples)]
 
 
-def _functionalize(pruned: fx.GraphModule, examples: list[torch.Tensor]) -> torch.export.ExportedProgram:
-    """The graph in core ATen operators, with static shapes and no side effects."""
+def _on_host(pruned: fx.GraphModule) -> fx.GraphModule:
+    """A copy that torch.export can trace, with weights of its own."""
     module = copy_weights(pruned, lambda tensor: _HOST)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
@@ -90,9 +113,19 @@ def _functionalize(pruned: fx.GraphModule, examples: list[torch.Tensor]) -> torc
                 if node.target is torch._assert:
                     node.target = _assert_without_reading
             part.recompile()
+    return module
+
+
+def _functionalize(module: fx.GraphModule, examples: list[torch.Tensor]) -> ExportedProgram:
+    """The graph in core ATen operators, with static shapes and no side effects."""
     decompositions = torch.export.default_decompositions()
+    # Their decompositions would let a negative index wrap, where these raise.
+    for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
+        decompositions.pop(op, None)
     with torch.no_grad():
-        program = torch.export.export(module, tuple(examples), strict=False).run_decompositions(decompositions)
+        program = torch.export.export(module, tuple(examples), strict=False)
+        _ignore_strides(program.graph_module)
+        program = program.run_decompositions(decompositions)
 
     for spec in program.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
@@ -111,7 +144,26 @@ def _functionalize(pruned: fx.GraphModule, examples: list[torch.Tensor]) -> torc
                 f"{node.target} is random, and would draw the same numbers on every call; "
                 "call model.eval() before tracing, or feed its result"
             )
+    for fetch in _fetches(program):
+        if not isinstance(fetch, torch.Tensor):
+            raise ValueError(f"only tensors can be exported, but one of the fetches is {fetch!r}")
     return program
+
+
+def _ignore_strides(module: fx.GraphModule) -> None:
+    """Attention has other strides once decomposed, and torch.export has dropped each `contiguous` that did nothing."""
+    effects = Effects(module)
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        if not effects.writers_after(node, effects.result[node]):
+            node.target = torch.ops.aten.reshape.default
+    module.recompile()
+
+
+def _fetches(program: ExportedProgram) -> list[Any]:
+    """What the program returns, as tensors without data."""
+    values = fx.map_arg(program.graph.output_node().args[0], lambda node: node.meta.get("val"))
+    specs = program.graph_signature.output_specs
+    return [value for value, spec in zip(values, specs) if spec.kind == OutputKind.USER_OUTPUT]
 
 
 def _assert_without_reading(condition: Any, message: str) -> None:
@@ -119,63 +171,3 @@ def _assert_without_reading(condition: Any, message: str) -> None:
         torch._assert_async(condition, message)
     else:
         torch._assert(condition, message)
-
-
-class _Tracer(fx.Interpreter):
-    """Replays a functional graph on lazy tensors. XLA cannot raise, so asserts become further results."""
-
-    def __init__(self, program: torch.export.ExportedProgram, device: torch.device) -> None:
-        super().__init__(program.graph_module)
-        self.extra_traceback = False
-        self.messages: list[str] = []
-        self._conditions: list[torch.Tensor] = []
-        self._signature = program.graph_signature
-        self._device = device
-
-    def trace(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        values = self.run(*weights, *inputs, enable_io_processing=False)
-        specs = self._signature.output_specs
-        fetches = [value for value, spec in zip(values, specs) if spec.kind == OutputKind.USER_OUTPUT]
-        for fetch in fetches:
-            if not isinstance(fetch, torch.Tensor):
-                raise ValueError(f"only tensors can be exported, but one of the fetches is {fetch!r}")
-        return fetches + self._conditions
-
-    def run_node(self, node: fx.Node) -> Any:
-        retarget(node, self._device)
-        name = op_name(node)
-        if name == "_assert_tensor_metadata":  # settled by the signature
-            return None
-        args, _ = self.fetch_args_kwargs_from_env(node)
-        if name == "_assert_async":
-            return self._require(args[0] != 0, argument(node, 1, "assert_msg", "an assert failed"))
-        # XLA would read some other row for an index that is out of range.
-        if name == "embedding":
-            self._require_in_range(node, args[1], 0, args[0].shape[0])
-        elif name in ("index_select", "gather") and args[0].dim():
-            self._require_in_range(node, args[2], 0, args[0].shape[args[1]])
-        elif name == "index":
-            for index, size in zip(args[1], args[0].shape):
-                if index is not None:
-                    self._require_in_range(node, index, -size, size)
-        elif node.target in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default):
-            _spell_out_dims(node, args[0].dim())
-        value = super().run_node(node)
-        if name == "getitem" and getattr(value, "dtype", None) == torch.int64:
-            return value + 0  # used as an index, the bare output of a sort aborts torch-xla
-        return value
-
-    def _require_in_range(self, node: fx.Node, index: torch.Tensor, low: int, high: int) -> None:
-        message = f"an index of {node.name} is out of range: it must be in [{low}, {high})"
-        self._require((index >= low) & (index < high), message)
-
-    def _require(self, condition: torch.Tensor, message: str) -> None:
-        self._conditions.append(condition.all())
-        self.messages.append(message)
-
-
-def _spell_out_dims(node: fx.Node, rank: int) -> None:
-    """To PyTorch an empty list of dims means all of them; to torch-xla it means none."""
-    if not argument(node, 1, "dim"):
-        node.args = (node.args[0], list(range(rank)), *node.args[2:])
-        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "dim"}

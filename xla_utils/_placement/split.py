@@ -9,8 +9,9 @@ from torch.utils import _pytree as pytree
 
 from xla_utils import _xla
 from xla_utils._effects import Effects, storage_of_state
-from xla_utils._graph import Traced, attribute, copy_weights, graph_function, retarget
+from xla_utils._graph import Traced, attribute, graph_function, retarget
 from xla_utils._placement.place import core_of, place_graph, set_device
+from xla_utils._rebuilt import copy_weights
 
 
 def split_by_core(graph_module: Traced, devices: Sequence[str | torch.device]) -> fx.GraphModule:
@@ -20,6 +21,17 @@ def split_by_core(graph_module: Traced, devices: Sequence[str | torch.device]) -
     on any device; each result stays on the device that made it. Unplaced nodes are filled in by
     `place_graph`. Storage cannot span devices, so all nodes that view or write a tensor that is changed in
     place, and all that hold one weight, go to the core of the first of them, whatever their pins.
+
+    Args:
+        graph_module: A graph with pins from `place_modules` or `set_device`.
+        devices: The device of each core, such as `["xla:0", "xla:1"]`.
+
+    Example:
+        >>> import xla_utils as xu
+        >>> graph = fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)))
+        >>> split = split_by_core(xu.place_modules(graph, {"0": "xla:0", "1": "xla:1"}), ["xla:0", "xla:1"])
+        >>> split(torch.ones(3, 2)).device
+        device(type='xla', index=1)
     """
     targets = _parse_devices(devices)
     placed = place_graph(graph_module, len(targets))

@@ -9,10 +9,18 @@ import torch
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """An output of a node that the caller supplies instead.
+    """A value of the graph that the caller supplies instead.
 
-    `name` labels it in messages. `shape`, in which None allows any size, and `dtype` are checked on every
-    call if given.
+    Args:
+        node_name: A node's name; a module's path, for that module's result; or "output", for the model's own.
+        output_index: Which of several results. Those of a module or of the model are flattened first.
+        name: A label for messages.
+        shape: The shape to check on every call, in which None allows any size.
+        dtype: The dtype to check on every call.
+
+    Example:
+        >>> Feed("encoder.layers.0", shape=[None, 16]).shape
+        (None, 16)
     """
 
     node_name: str
@@ -28,7 +36,17 @@ class Feed:
 
 @dataclasses.dataclass(frozen=True)
 class Fetch:
-    """An output of a node to return, with the value it has just after that node runs."""
+    """A value of the graph to return, as it is just after its node or module has run.
+
+    Args:
+        node_name: A node's name; a module's path, for that module's result; or "output", for the model's own.
+        output_index: Which of several results. Those of a module or of the model are flattened first.
+        name: A label, which no other fetch may have.
+
+    Example:
+        >>> Fetch("output", 1)
+        Fetch(node_name='output', output_index=1, name='')
+    """
 
     node_name: str
     output_index: int = 0
@@ -37,7 +55,16 @@ class Fetch:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The feeds in argument order, and the fetches in result order."""
+    """Where to cut a graph.
+
+    Args:
+        feeds: The values to supply, in argument order.
+        fetches: The values to return, in result order.
+
+    Example:
+        >>> Config(fetches=[Fetch("user_tower")]).feeds
+        ()
+    """
 
     feeds: Sequence[Feed] = ()
     fetches: Sequence[Fetch] = ()
@@ -51,7 +78,16 @@ class Config:
 
 
 def validate_config(config: Config) -> None:
-    """Raise `ValueError` if `config` could not be right for any graph."""
+    """Raise `ValueError` if `config` could not be right for any graph.
+
+    Args:
+        config: The feeds and fetches to check. `prune` and `export_stablehlo` check theirs too.
+
+    Example:
+        >>> validate_config(Config(feeds=[Feed("table")]))
+        Traceback (most recent call last):
+        ValueError: fetches must be specified: list at least one Fetch
+    """
     if not isinstance(config, Config):
         raise ValueError(f"expected a Config, got {config!r}")
     _validate_entries(config.feeds, Feed)

@@ -1,27 +1,20 @@
 """Finding the nodes that a config needs."""
 
 import collections
-import difflib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from torch import fx, nn
 
 from xla_utils._effects import Effects, is_state
 from xla_utils._graph import attribute, control_inputs, op_name, state_of
 from xla_utils._prune import outputs
-from xla_utils._prune.config import Config, Feed, Fetch
-
-
-class Output(NamedTuple):
-    """A node's whole value, or one entry of it."""
-
-    node: fx.Node
-    entry: int | None
+from xla_utils._prune.names import missing_node
+from xla_utils._prune.outputs import Output
+from xla_utils._prune.scopes import Scopes
 
 
 class Cut:
-    """A config resolved against a graph, which is only read.
+    """The part of a graph between feeds and fetches. The graph is only read.
 
     Attributes:
         feeds, fetches: What each entry of the config refers to.
@@ -29,11 +22,13 @@ class Cut:
         kept: The nodes that still run.
     """
 
-    def __init__(self, module: fx.GraphModule, config: Config) -> None:
+    def __init__(self, module: fx.GraphModule, feeds: list[Output], fetches: list[Output]) -> None:
         self.module = module
         self._nodes = {node.name: node for node in module.graph.nodes if node.op != "output"}
-        self.feeds = [self._resolve(feed) for feed in config.feeds]
-        self.fetches = [self._resolve(fetch) for fetch in config.fetches]
+        self.feeds, self.fetches = feeds, fetches
+        self._scopes = Scopes(module.graph)
+        for output in (*feeds, *fetches):
+            self._scopes.require_plain_value(output.node)
         self.fed = self._fed_nodes()
         self.effects = Effects(module, detached=self.fed)
         self.kept: set[fx.Node] = set()
@@ -50,23 +45,6 @@ class Cut:
         feed = self.feed_for(output)
         storages = self.effects.result[output.node] if feed is None else [feed]
         return not self.kept.isdisjoint(self.effects.writers_after(output.node, storages))
-
-    def _resolve(self, entry: Feed | Fetch) -> Output:
-        name, index = entry.node_name, int(entry.output_index)
-        if name not in self._nodes:
-            if isinstance(entry, Feed):
-                raise ValueError(f"Can't find feed node {name}{self._suggestion(name)}")
-            raise self._missing(name, "a fetch")
-        node = self._nodes[name]
-        count = outputs.output_count(self.module, node)
-        if count is not None and index >= count:
-            raise outputs.invalid_index(name, index, count)
-        several = outputs.is_tuple(self.module, node)
-        if several is None:
-            taken = [outputs.index_taken(self.module, node, user) for user in node.users]
-            is_call = node.op != "placeholder" and op_name(node) != "getitem"
-            several = index > 0 or (is_call and bool(taken) and None not in taken)
-        return Output(node, index if several else None)
 
     def _fed_nodes(self) -> dict[fx.Node, Output]:
         fed: dict[fx.Node, Output] = {}
@@ -93,13 +71,14 @@ class Cut:
     def _dependencies(self, node: fx.Node) -> Iterator[fx.Node]:
         for source in node.all_input_nodes:
             if source not in self.effects.position:
-                raise self._missing(source.name, node.name)
+                raise missing_node(self.module, source.name, node.name)
             if source not in self.fed:
                 yield source
         for name in control_inputs(node):
             if name not in self._nodes:
-                raise self._missing(name, node.name)
+                raise missing_node(self.module, name, node.name)
             yield self._nodes[name]
+        yield from self._scopes.needed_by(node)
         reads = self.effects.reads[node]
         yield from self.effects.writers_before(node, reads)
         # A later write to a buffer is an earlier write for the next call.
@@ -155,10 +134,3 @@ class Cut:
                             f"{writer.name} may write to storage that {node.name} reads, and a feed "
                             "separates the two; feed the tensor that they both view, or clone the view"
                         )
-
-    def _missing(self, name: str, user: str) -> ValueError:
-        return ValueError(f"node {name} needed by {user} is not in the graph{self._suggestion(name)}")
-
-    def _suggestion(self, name: str) -> str:
-        close = difflib.get_close_matches(str(name)[:200].replace(".", "_"), self._nodes)
-        return f"; did you mean {', '.join(close)}?" if close else "; print(graph_module.graph) lists its nodes"

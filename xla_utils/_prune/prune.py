@@ -5,10 +5,15 @@ import operator
 import torch
 from torch import fx
 
-from xla_utils._graph import Traced, annotate, annotation, as_graph_module, control_inputs, graph_function
+from xla_utils._graph import Traced, annotate, annotation, control_inputs, graph_function
 from xla_utils._prune import outputs
 from xla_utils._prune.config import Config, Feed, validate_config
-from xla_utils._prune.cut import Cut, Output
+from xla_utils._prune.cut import Cut
+from xla_utils._prune.names import Names
+from xla_utils._prune.outputs import Output
+from xla_utils._rebuilt import Rebuilt
+
+_SIZE = torch.ops.aten.sym_size.int
 
 
 def prune(graph_module: Traced, config: Config) -> fx.GraphModule:
@@ -19,10 +24,22 @@ def prune(graph_module: Traced, config: Config) -> fx.GraphModule:
 
     Besides data inputs, a node keeps the earlier writes to any storage that it reads, and the nodes named in
     its `meta["custom"]["control_inputs"]`. An assert stays unless it needs a further input or parameter.
+
+    Args:
+        graph_module: A graph from `torch.fx.symbolic_trace` or `torch.export.export`.
+        config: The feeds and fetches.
+
+    Example:
+        >>> import xla_utils as xu
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 4), torch.nn.Linear(4, 1))
+        >>> head = prune(fx.symbolic_trace(model), xu.Config([xu.Feed("0")], [xu.Fetch("output")]))
+        >>> list(head.state_dict()), head(torch.ones(3, 4))[0].shape
+        (['1.weight', '1.bias'], torch.Size([3, 1]))
     """
     validate_config(config)
-    module = as_graph_module(graph_module)
-    cut = Cut(module, config)
+    names = Names(graph_module, config)
+    module = names.module
+    cut = Cut(module, names.feeds, names.fetches)
     graph = fx.Graph()
     # Copied nodes keep their names, so new nodes must avoid them.
     taken = {node.name for node in cut.kept}
@@ -42,8 +59,10 @@ def prune(graph_module: Traced, config: Config) -> fx.GraphModule:
             if fetch.node is node and fetch not in results:
                 results[fetch] = _add_fetch(cut, fetch, copies[node], taken)
     graph.output(tuple(results[fetch] for fetch in cut.fetches))
+    if names.uses_paths:  # a config of node names keeps the arguments that it has always had
+        _drop_inputs_read_for_sizes(graph, len(cut.feeds))
     graph.lint()
-    return fx.GraphModule(module, graph)
+    return Rebuilt(module, graph)
 
 
 def label_of(placeholder: fx.Node) -> str:
@@ -68,6 +87,8 @@ def _add_placeholder(graph: fx.Graph, feed: Feed, output: Output, taken: set[str
     placeholder.target = placeholder.name
     if output.entry is None:
         placeholder.meta.update({k: v for k, v in output.node.meta.items() if k in ("val", "tensor_meta")})
+    elif "val" in output.node.meta:
+        placeholder.meta["val"] = output.node.meta["val"][output.entry]
     annotate(placeholder, "label", feed.name or feed.node_name)
     return placeholder
 
@@ -87,6 +108,23 @@ def _add_fetch(cut: Cut, fetch: Output, node: fx.Node, taken: set[str]) -> fx.No
     elif fetch.entry is not None:
         node = _call(outputs.select_output, node, taken, fetch.entry, fetch.node.name)
     return _call(torch.clone, node, taken) if cut.is_overwritten(fetch) else node
+
+
+def _drop_inputs_read_for_sizes(graph: fx.Graph, feed_count: int) -> None:
+    """torch.export reads a dynamic size from the first input that has it, though another input may do."""
+    inputs = graph.find_nodes(op="placeholder")
+    spare = [node for node in inputs[feed_count:] if {user.target for user in node.users} == {_SIZE}]
+    sources = {
+        str(size): (node, dim)
+        for node in inputs
+        if node not in spare
+        for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
+    }
+    for node in spare:
+        if all(str(user.meta.get("val")) in sources for user in node.users):
+            for user in list(node.users):
+                user.args = sources[str(user.meta["val"])]
+            graph.erase_node(node)
 
 
 def _call(function: fx.node.Target, source: fx.Node, taken: set[str], *args: fx.node.Argument) -> fx.Node:

@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from xla_utils import _xla
-from xla_utils._shapes import selection
+from xla_utils._shapes import selection, writes
+from xla_utils._shapes.functions import call_padded
 from xla_utils._shapes.padded import Check, Padded, pending_checks, refuse
-from xla_utils._shapes.rules import apply_rule
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -30,11 +30,20 @@ def shape_checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     Their results are padded to the largest size that they could have, so XLA compiles once per input shape.
     Where two sizes must agree, they are compared when the function returns, and `ShapeMismatchError` is
-    raised if they differ; a size of 1 that depends on data does not broadcast. An operator that has no rule
-    for padded operands raises `NotImplementedError`.
+    raised if they differ; a size of 1 that depends on data does not broadcast. A torch function that is given a
+    padded tensor is traced down to core operators, which leave the padding out. If one of them cannot, the call
+    raises `NotImplementedError` with the function's name.
 
     On XLA, a result whose size depends on data is returned on the host, since trimming it on the device would
     compile once per size. Other results stay where they are. Gradients flow through both.
+
+    Args:
+        function: A function or module, with any arguments. Its results may be in tuples, lists and dicts.
+
+    Example:
+        >>> loss = shape_checked(lambda x, y, keep: torch.nn.functional.mse_loss(x[keep], y[keep]))
+        >>> loss(torch.tensor([1.0, 9.0, 3.0]), torch.zeros(3), torch.tensor([True, False, True]))
+        tensor(5.)
     """
     if not callable(function):
         raise TypeError(f"shape_checked decorates a function, got {function!r}")
@@ -58,6 +67,8 @@ def shape_checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
 class _Padding(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if pending_checks.get() is None:  # inside a `table_lookup`
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", repr(func))
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
@@ -74,8 +85,8 @@ class _Padding(TorchFunctionMode):
         if name == "__getitem__" and _has_mask(args[1]):
             return selection.getitem(*args)
         if name == "__setitem__" and _has_mask(args[1]):
-            return _assign(*args)
-        return apply_rule(name, func, args, kwargs) if padded else func(*args, **kwargs)
+            return writes.assign_through_mask(*args)
+        return call_padded(name, func, args, kwargs) if padded else func(*args, **kwargs)
 
 
 def _in_custom_function() -> bool:
@@ -92,20 +103,11 @@ def _has_mask(key: Any) -> bool:
     return any(map(selection.is_mask, key if isinstance(key, tuple) else (key,)))
 
 
-def _assign(target: torch.Tensor, mask: Any, value: Any) -> None:
-    if any(isinstance(v, Padded | tuple) for v in (target, mask, value)) or getattr(value, "ndim", 0) > 0:
-        refuse("__setitem__", "through a mask, except of one number (torch.where does the rest)")
-    if mask.shape != target.shape[: mask.dim()]:
-        raise IndexError(f"a mask of shape {list(mask.shape)} cannot index a tensor of {list(target.shape)}")
-    mask = mask.reshape(*mask.shape, *[1] * (target.dim() - mask.dim())).to(target.device)
-    target.copy_(torch.where(mask, torch.as_tensor(value, dtype=target.dtype, device=target.device), target))
-
-
 def _settle(results: Any, checks: list[Check]) -> Any:
     """Compute the results and all sizes together, run the checks, and cut the padding off."""
     leaves, structure = pytree.tree_flatten(results)
     padded = [leaf for leaf in leaves if isinstance(leaf, Padded)]
-    sizes = [size for check in checks for size in (check.value, check.expected)] + [p.count for p in padded]
+    sizes = [size for check in checks for size in check.sizes] + [p.count for p in padded]
     unread = [size for size in sizes if isinstance(size, torch.Tensor)]
     if not unread:
         return results
@@ -117,9 +119,9 @@ def _settle(results: Any, checks: list[Check]) -> Any:
     read = iter(packed.cpu().tolist())
     values = iter([next(read) if isinstance(size, torch.Tensor) else size for size in sizes])
     for check in checks:
-        value, expected = next(values), next(values)
-        if value != expected:
-            raise check.error(value, expected)
+        found = [next(values) for _ in check.sizes]
+        if not check.holds(*found):
+            raise check.error(*found)
 
     def trim(leaf: Padded) -> torch.Tensor:
         rows = leaf.rows.cpu() if leaf.rows.device.type == "xla" else leaf.rows

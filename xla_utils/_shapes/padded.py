@@ -2,7 +2,8 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -14,16 +15,23 @@ class ShapeMismatchError(ValueError, RuntimeError):
     """Two sizes that depend on data had to be equal, and were not.
 
     It is a `RuntimeError`, like PyTorch's broadcasting error, and a `ValueError`, as the input is at fault.
+    `shape_checked` raises it, with a message as its one argument.
+
+    Example:
+        >>> import xla_utils as xu
+        >>> xu.shape_checked(lambda x: x[x > 0] + x[x > 1])(torch.tensor([1, 2, 3]))
+        Traceback (most recent call last):
+        xla_utils._shapes.padded.ShapeMismatchError: the operands of add have different sizes: 3 and 2 rows
     """
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """Raise `error(value, expected)` unless the two are equal once they have been computed."""
+    """Once `sizes` have been computed, raise `error(*sizes)` unless `holds(*sizes)`."""
 
-    value: torch.Tensor
-    expected: torch.Tensor | int
-    error: Callable[[int, int], Exception]
+    sizes: Sequence[torch.Tensor | int]
+    error: Callable[..., Exception]
+    holds: Callable[..., bool] = operator.eq
 
 
 # The checks of the `shape_checked` call in progress.
@@ -44,6 +52,7 @@ class Padded(torch.Tensor):
 
     rows: torch.Tensor
     count: torch.Tensor
+    is_aliased = False  # whether eager PyTorch would share its storage with another tensor
 
     @staticmethod
     def of(rows: torch.Tensor, count: torch.Tensor) -> "Padded":
@@ -61,6 +70,11 @@ class Padded(torch.Tensor):
     def filled(self, value: float) -> torch.Tensor:
         """`rows` with `value` as padding. No gradient, not even NaN, flows back into the padding."""
         return fill_padding(self.rows, self.count, value)
+
+    def repeating(self) -> torch.Tensor:
+        """`rows` with the first as padding, or zeros if none is true: valid wherever the true rows are."""
+        rows = self.filled(0)
+        return torch.where(self.live(), rows, rows[:1].detach())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.rows.dtype} tensor padded to {list(self.rows.shape)}>"
@@ -107,10 +121,49 @@ def require_same_count(op: str, first: Padded, other: Padded) -> None:
         return ShapeMismatchError(f"the operands of {op} have different sizes: {a} and {b} rows")
 
     if first.count is not other.count:
-        defer(Check(first.count, other.count, error))
+        defer(Check((first.count, other.count), error))
+
+
+def align(op: str, tensors: Sequence[torch.Tensor]) -> list[Padded]:
+    """Tensors that must have equally many rows, with one count and equally much padding."""
+    operands = [as_padded(tensor) for tensor in tensors]
+    first = next((tensor for tensor in tensors if isinstance(tensor, Padded)), operands[0])
+    for operand in operands:
+        require_same_count(op, first, operand)
+    bound = min(len(operand.rows) for operand in operands)
+    return [first.with_rows(operand.rows[:bound]) for operand in operands]
+
+
+def overwrite(op: str, target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Finish an in-place operator, given its result."""
+    if not isinstance(target, Padded):
+        return target.copy_(value)
+    if target.is_aliased:
+        refuse(op, "in place, on a view of a tensor whose size depends on data, or its base (clone it first)")
+    if target.rows.requires_grad and not torch.is_grad_enabled():
+        refuse(op, "in place under no_grad, on a tensor whose size depends on data")
+    target.rows = rows_of(value).to(target.rows.dtype)
+    return target
+
+
+def mark_aliased(*tensors: Any) -> None:
+    """Padded tensors share no storage, so a write to one of these would not reach the others."""
+    for tensor in tensors:
+        if isinstance(tensor, Padded):
+            tensor.is_aliased = True
+
+
+class Unsupported(NotImplementedError):
+    """An operator has no rule for padded operands."""
+
+    def __init__(self, op: str, detail: str) -> None:
+        super().__init__(op, detail)
+        self.op, self.detail = op, detail
+
+    def __str__(self) -> str:
+        fix = f"return the tensor and apply {self.op} outside the function"
+        return f"shape_checked has no rule for {self.op} {self.detail}; {fix}"
 
 
 def refuse(op: str, detail: str = "on a tensor whose size depends on data") -> NoReturn:
-    raise NotImplementedError(
-        f"shape_checked has no rule for {op} {detail}; return the tensor and apply {op} outside the function"
-    )
+    raise Unsupported(op, detail)

@@ -1,223 +1,344 @@
-"""What each operator does with a padded operand."""
+"""What ATen's operators do with padded operands, other than reduce or write them.
 
-import functools
+A rule gives the operator's result, or `NotImplemented` to have its decomposition run instead.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from xla_utils._shapes import selection
 from xla_utils._shapes.padded import (
     Check,
     Padded,
+    ShapeMismatchError,
+    align,
     as_padded,
     defer,
     fill_padding,
     refuse,
-    require_same_count,
     rows_of,
 )
+from xla_utils._unary.compose import elu
 
-Function = Callable[..., Any]
 
-# Elementwise, though PyTorch has not tagged them so, or knows them by other names.
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """A size that depends on data: its value on the device, and its value if all padding were true rows."""
+
+    count: torch.Tensor
+    bound: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """An operator with its arguments by name. `example` is its traced result, which has symbolic sizes."""
+
+    op: torch._ops.OpOverload
+    arguments: dict[str, Any]
+    example: Any
+    device: torch.device
+
+    @property
+    def name(self) -> str:
+        return self.op.overloadpacket.__name__
+
+    @property
+    def input(self) -> Any:
+        return next(iter(self.arguments.values()))
+
+    def padded_names(self) -> set[str]:
+        leaves = {key: pytree.tree_leaves(value) for key, value in self.arguments.items()}
+        return {key for key in leaves if any(isinstance(leaf, Padded) for leaf in leaves[key])}
+
+    def dims(self) -> list[int]:
+        """The dimensions of the first operand that the operator works along: all, unless it names some."""
+        rank = rows_of(pytree.tree_leaves(self.input)[0]).dim()
+        named = pytree.tree_leaves([self.arguments.get(key) for key in _DIM_ARGUMENTS])
+        return [dim % max(rank, 1) for dim in named if dim is not None] or list(range(rank))
+
+    def run(self, input: Any, /, **changes: Any) -> Any:
+        """Run the operator itself, with another first argument and `changes` to the rest."""
+        if self.name in ("cumsum", "cumprod"):  # torch-xla would keep booleans and narrow integers in their type
+            input = input.to(self.example.dtype)
+            if self.name == "cumprod" and input.dtype == torch.int64:
+                return _running_product(input, self.arguments["dim"])
+        _, *others = {**self.arguments, **changes}.items()
+        keywords = {formal.name for formal in self.op._schema.arguments if formal.kwarg_only}
+        positional = [value for key, value in others if key not in keywords]
+        return self.op(input, *positional, **{key: value for key, value in others if key in keywords})
+
+
+def _running_product(values: torch.Tensor, dim: int) -> torch.Tensor:
+    """`cumprod` in steps that double, since torch-xla runs that of int64 on the host."""
+    values, step = values.movedim(dim, 0), 1
+    while step < len(values):
+        values, step = torch.cat([values[:step], values[step:] * values[:-step]]), 2 * step
+    return values.movedim(0, dim)
+
+
+Rule = Callable[[Call], Any]
+
+_DIM_ARGUMENTS = ("dim", "dims", "dimension", "dim0", "dim1", "dim2")
+# Their dimension counts in their result, or is the only one that they do not work along.
+_OTHER_USES_OF_DIM = frozenset({"unsqueeze", "stack", "diag_embed", "permute", "renorm", "_weight_norm_interface"})
+# These run by a rule of their own or by their decomposition. torch-xla scales dropout by 1 / p, has a wrong derivative
+# of elu, runs that of glu on the host, and takes no weight with rows in prelu.
+_NOT_RUN_DIRECTLY = frozenset({"native_dropout", "elu", "celu", "glu", "_prelu_kernel"})
+# Elementwise, though PyTorch has not tagged them so.
 _ELEMENTWISE = frozenset(
-    {"radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "floordiv", "rfloordiv", "floor_divide"}
-    | {"mod", "rmod", "rpow", "and", "or", "xor", "invert", "leaky_relu", "hardswish", "log_sigmoid"}
-    | {"float", "double", "half", "bfloat16", "int", "long", "bool", "detach", "contiguous"}
-    | {"zeros_like", "ones_like", "full_like", "isclose"}
+    {"_to_copy", "copy", "fill", "floor_divide", "masked_fill", "hardswish", "leaky_relu"}
+    | {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
+    | {"bernoulli", "uniform", "normal_functional", "exponential", "zero"}
 )
-_CONVERSIONS = frozenset({"__bool__", "__int__", "__float__"})
-_PROPERTIES = frozenset({"dtype", "device", "ndim", "dim", "requires_grad", "is_floating_point"})
 
 
-def apply_rule(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run the operator `func`, of which at least one operand is padded."""
-    is_special = name.startswith("__")
-    if (name.endswith("_") and not is_special) or kwargs.get("inplace") or kwargs.get("out") is not None:
-        refuse(name, "in place, on a tensor whose size depends on data")
-    if name in _PROPERTIES:
-        return func(args[0].rows)
-    if name in ("max", "min") and any(isinstance(v, torch.Tensor) for v in (*args[1:], *kwargs.values())):
-        return _elementwise(name, func, *args, **kwargs)
-    if name in _RULES:
-        return _RULES[name](name, func, *args, **kwargs)
-    if not _is_elementwise(name.strip("_") if is_special else name) or name in _CONVERSIONS:
-        refuse(name)
-    return _elementwise(name, func, *args, **kwargs)
+def general_rule(call: Call) -> Rule | None:
+    """The rule that an operator's tags or schema call for, whatever its name."""
+    if call.name in _NOT_RUN_DIRECTLY:
+        return None
+    if (torch.Tag.pointwise in call.op.tags or call.name in _ELEMENTWISE) and call.name != "equal":
+        return _elementwise
+    names_dims = not call.arguments.keys().isdisjoint(_DIM_ARGUMENTS) and call.name not in _OTHER_USES_OF_DIM
+    if names_dims and call.padded_names() and 0 not in call.dims():
+        return _along_other_dims
+    return None
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_elementwise(name: str) -> bool:
-    if name in _ELEMENTWISE:
-        return True
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket) or name in ("equal", "frexp"):
-        return False
-    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
-
-
-def _elementwise(name: str, func: Function, /, *args: Any, **kwargs: Any) -> Padded:
+def elementwise(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name.rstrip("_") == "masked_fill":
+        func = _masked_fill
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    padded = [tensor for tensor in tensors if isinstance(tensor, Padded)]
-    first, rank = padded[0], max(rows_of(tensor).dim() for tensor in tensors)
-    if any(operand.rows.dim() != rank for operand in padded):
+    rank = max(rows_of(tensor).dim() for tensor in tensors)
+    if any(isinstance(tensor, Padded) and tensor.rows.dim() != rank for tensor in tensors):
         refuse(name, "when broadcasting moves a size that depends on data from the first dimension")
-
-    def has_rows(tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, Padded) or (tensor.dim() == rank and len(tensor) != 1)
-
-    aligned = {id(tensor): as_padded(tensor) for tensor in tensors if has_rows(tensor)}
-    for operand in aligned.values():
-        require_same_count(name.strip("_"), first, operand)
-    bound = min(len(operand.rows) for operand in aligned.values())
+    with_rows = [t for t in tensors if isinstance(t, Padded) or (t.dim() == rank and len(t) != 1)]
+    aligned = dict(zip(map(id, with_rows), align(name, with_rows)))
+    first = next(iter(aligned.values()))
+    padded_rows = next(tensor.rows for tensor in tensors if isinstance(tensor, Padded))
 
     def prepare(leaf: Any) -> Any:
         if id(leaf) in aligned:
-            return fill_padding(aligned[id(leaf)].rows[:bound], first.count, 1)
+            return aligned[id(leaf)].filled(1)
         if not isinstance(leaf, torch.Tensor) or not leaf.requires_grad:
             return leaf
         # A broadcast operand sums its gradient over all rows, so it needs padding of its own.
         if leaf.dim() == 0:
-            leaf = leaf.to(first.rows.device, torch.result_type(first.rows, leaf))
-        shape = (bound, *([1] * rank + list(leaf.shape))[len(leaf.shape) + 1 :])
+            leaf = leaf.to(padded_rows.device, torch.result_type(padded_rows, leaf))
+        shape = (len(first.rows), *([1] * rank + list(leaf.shape))[len(leaf.shape) + 1 :])
         return fill_padding(leaf.expand(shape), first.count, 1)
 
     args, kwargs = pytree.tree_unflatten([prepare(leaf) for leaf in leaves], structure)
-    return first.with_rows(func(*args, **kwargs))
+    return pytree.tree_map(first.with_rows, func(*args, **kwargs))
 
 
-def _reduce(name: str, func: Function, input: Padded, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    rows = input.rows
-    dims = [dim] if isinstance(dim, int) else dim or range(rows.dim())
-    if "axis" in kwargs:
-        refuse(name, "with axis (write dim)")
-    if name in ("sum", "mean", "amax", "amin"):  # given no dims, torch-xla may reduce nothing
-        args = (list(dims), *args)
-    elif dim is not None:
-        args = (dim, *args)
-    if 0 not in dims and -rows.dim() not in dims:
-        return pytree.tree_map(input.with_rows, func(input.filled(1), *args, **kwargs))
-    if name == "mean":
-        if not (kwargs.get("dtype") or rows.dtype).is_floating_point:
-            raise ValueError(f"mean needs floating-point input, got {rows.dtype}; call .float() first")
-        dtype = kwargs.pop("dtype", None) or rows.dtype
-        wide = torch.promote_types(dtype, torch.float32)
-        others = math.prod(rows.shape[d] for d in dims) // len(rows)
-        return (input.filled(0).sum(*args, dtype=wide, **kwargs) / (input.count.to(wide) * others)).to(dtype)
-    if name in ("sum", "any", "prod", "all"):
-        return func(input.filled(name in ("prod", "all")), *args, **kwargs)
-    return _extreme(name, func, input, *args, **kwargs)
+def _masked_fill(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """A value with a gradient is given rows, which the operator itself would refuse."""
+    given = {**dict(zip(("self", "mask", "value"), args)), **kwargs}
+    input, mask, value = given["self" if "self" in given else "input"], given["mask"], given["value"]
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        return torch.where(mask, value.to(input), input)
+    return input.masked_fill(mask, value)
 
 
-def _extreme(name: str, func: Function, input: Padded, /, *args: Any, **kwargs: Any) -> Any:
-    def error(*_: int) -> Exception:
-        return ValueError(f"{name} has no result for an empty selection; check mask.any() first")
+def _elementwise(call: Call) -> Any:
+    """A size as an operand, such as the divisor of a mean, is its count."""
+    arguments = {key: value.count if isinstance(value, Size) else value for key, value in call.arguments.items()}
+    has_size = any(isinstance(value, Size) for value in call.arguments.values())
+    if has_size and call.op._overloadname.endswith("Scalar"):
+        call = dataclasses.replace(call, op=getattr(call.op.overloadpacket, "Tensor", None) or refuse(call.name))
 
-    defer(Check(input.count.clamp(max=1), 1, error))
-    dtype, largest = input.rows.dtype, "max" in name
-    if dtype.is_floating_point:
-        loser = -math.inf if largest else math.inf
-    elif dtype == torch.bool:
-        loser = not largest
-    else:
-        loser = torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
-    return func(input.filled(loser), *args, **kwargs)
+    def run(**operands: Any) -> Any:
+        if call.name == "copy":  # the operator has no derivative
+            return operands["src"].to(operands["self"]).expand_as(operands["self"]).clone()
+        return call.run(next(iter(operands.values())), **operands)
 
-
-def _along(name: str, func: Function, input: Padded, *args: Any, **kwargs: Any) -> Padded:
-    """Scans and softmaxes: padding comes last, or has no weight."""
-    dim = args[0] if args else kwargs.get("dim")
-    masks_rows = "softmax" in name and dim in (None, 0, -input.rows.dim())
-    return input.with_rows(func(input.filled(-math.inf if masks_rows else 1), *args, **kwargs))
+    return elementwise(call.name, run, (), arguments) if call.padded_names() else run(**arguments)
 
 
-def _per_row(name: str, func: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Padded:
-    """Layers that map each row by itself, with weights of a static shape."""
-    others = pytree.tree_leaves((args, kwargs))
-    if not isinstance(input, Padded) or any(isinstance(other, Padded) for other in others):
-        refuse(name, "with weights whose size depends on data")
-    if name == "layer_norm":
-        mixes_rows = len(args[0] if args else kwargs["normalized_shape"]) >= input.rows.dim()
-    else:
-        mixes_rows = input.rows.dim() < 2 or any(getattr(other, "ndim", 0) > 2 for other in others)
-    if mixes_rows:
-        refuse(name, "across a dimension whose size depends on data")
-    # Padding repeats a true row, so it brings no infinity into the weights' gradient that was not there.
-    rows = input.filled(0)
-    return input.with_rows(func(torch.where(input.live(), rows, rows[:1].detach()), *args, **kwargs))
+def _each_row(call: Call, names: Sequence[str], **changes: Any) -> Any:
+    """Run an operator that treats each row by itself. `names` are its arguments that have rows."""
+    if not call.padded_names() <= set(names):
+        refuse(call.name, f"when the size of its {min(call.padded_names() - set(names))} depends on data")
+    leaves, structure = pytree.tree_flatten({name: call.arguments[name] for name in names})
+    aligned = align(call.name, leaves)
+    # Padding repeats a true row, so it brings no infinity into a weight's gradient that was not there.
+    rows = [operand.rows if call.op.is_view else operand.repeating() for operand in aligned]
+    operands = {**call.arguments, **pytree.tree_unflatten(rows, structure), **changes}
+    if isinstance(index := operands.get("index"), torch.Tensor):
+        size = operands["self"].size(operands["dim"])
+        checked = aligned[0].with_rows(index) if "index" in names else index
+        operands["index"] = selection.checked_index(checked, size, operands["self"], call.name == "index_fill")
+    return pytree.tree_map(aligned[0].with_rows, call.run(next(iter(operands.values())), **operands))
 
 
-def _embedding(name: str, func: Function, input: torch.Tensor, weight: torch.Tensor, **kwargs: Any) -> Any:
+def _along_other_dims(call: Call) -> Any:
+    rank = rows_of(pytree.tree_leaves(call.input)[0]).dim()
+
+    def has_rows(value: Any) -> bool:
+        return all(isinstance(leaf, torch.Tensor) and rows_of(leaf).dim() == rank for leaf in pytree.tree_leaves(value))
+
+    return _each_row(call, [key for key, value in call.arguments.items() if value != [] and has_rows(value)])
+
+
+def _layer(*names: str, rank: int = 2) -> Rule:
+    """The rule of an operator whose arguments `names` have a row for each sample, given at least `rank` dims."""
+
+    def rule(call: Call) -> Any:
+        if rows_of(call.arguments[names[0]]).dim() < rank:
+            refuse(call.name, "across a dimension whose size depends on data")
+        bounds = {key: len(call.input.rows) for key, value in call.arguments.items() if isinstance(value, Size)}
+        return _each_row(call, names, **bounds)
+
+    return rule
+
+
+def _addmm(call: Call) -> Any:
+    """A bias with a row for each sample is left to the decomposition."""
+    bias = call.arguments["self"]
+    return NotImplemented if isinstance(bias, Padded) or bias.shape[:-1].numel() > 1 else _layer("mat1")(call)
+
+
+def _layer_norm(call: Call) -> Any:
+    return _layer("input", rank=len(call.arguments["normalized_shape"]) + 1)(call)
+
+
+def _pad(call: Call) -> Any:
+    return _layer("self", rank=len(call.arguments["pad"]) // 2 + 1)(call)
+
+
+def _embedding(call: Call) -> Padded:
+    weight, ids = call.arguments["weight"], call.arguments["indices"]
     if isinstance(weight, Padded):
-        refuse(name, "with a table whose size depends on data (write table[ids])")
-    for option in ("max_norm", "scale_grad_by_freq", "sparse"):
-        if kwargs.get(option):
-            refuse(name, f"with {option}")
-    ids = selection.checked_index(input, len(weight), weight, allow_negative=False)
-    return as_padded(input).with_rows(func(ids, weight, **kwargs))
+        refuse(call.name, "with a table whose size depends on data (write table[ids])")
+    for option in ("scale_grad_by_freq", "sparse"):
+        if call.arguments[option]:
+            refuse(call.name, f"with {option}")
+    return ids.with_rows(call.run(weight, indices=selection.checked_index(ids, len(weight), weight, False)))
 
 
-def _index_select(name: str, func: Function, input: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
-    if dim not in (0, -rows_of(input).dim()):
-        refuse(name, f"along dimension {dim}")
-    return selection.take(input, [index], allow_negative=False)
+def _index(call: Call) -> Any:
+    indices = [slice(None) if index is None else index for index in call.arguments["indices"]]
+    return selection.getitem(call.input, tuple(indices))
 
 
-def _unsqueeze(name: str, func: Function, input: Padded, dim: int) -> Padded:
-    if dim in (0, -input.rows.dim() - 1):
-        refuse(name, "before a dimension whose size depends on data")
-    return input.with_rows(input.rows.unsqueeze(dim))
+def _gather(call: Call) -> Any:
+    source, index = as_padded(call.input), call.arguments["index"]
+    rows = source.rows.gather(0, selection.checked_index(index, source.count, source.rows, False).long())
+    return index.with_rows(rows) if isinstance(index, Padded) else rows
 
 
-def _squeeze(name: str, func: Function, input: Padded, dim: int | None = None) -> Padded:
-    if not isinstance(dim, int) or dim in (0, -input.rows.dim()):
-        refuse(name, "of a dimension whose size depends on data")
-    return input.with_rows(input.rows.squeeze(dim))
+def _view(call: Call) -> Padded:
+    """True elements come first in every shape, so only the count changes."""
+    source, tail = call.input, tuple(map(int, call.example.shape[1:]))
+    before, after = math.prod(source.rows.shape[1:]), math.prod(tail)
+    if call.example.dtype != source.rows.dtype:
+        refuse(call.name, "as another dtype")
+    if before == after and call.example.dim():
+        return source.with_rows(source.rows.reshape(len(source.rows), *tail))
+    if not call.example.dim() or not before or not after:
+        refuse(call.name, "to this shape")
+    if before % after == 0:
+        return Padded.of(source.rows.reshape(-1, *tail), source.count * (before // after))
+
+    def error(count: int) -> Exception:
+        return ShapeMismatchError(f"{count * before} elements cannot be viewed as rows of a different size, {after}")
+
+    defer(Check([source.count], error, lambda count: count * before % after == 0))
+    flat = F.pad(source.rows.reshape(-1), (0, -source.rows.numel() % after))
+    return Padded.of(flat.reshape(-1, *tail), selection.divide(source.count * before, after))
 
 
-def _flatten(name: str, func: Function, input: Padded, start_dim: int = 0, end_dim: int = -1) -> Padded:
-    rows = input.rows.flatten(start_dim, end_dim)
-    if start_dim in (0, -input.rows.dim()):
-        return selection.flatten(input, input.rows.dim() - rows.dim() + 1)
-    return input.with_rows(rows)
+def _expand(call: Call) -> Padded:
+    source, first, tail = call.input, call.arguments["size"][0], list(map(int, call.example.shape[1:]))
+    if isinstance(source, Padded):
+        return source.with_rows(source.rows.expand(-1, *tail))
+    if source.dim() > len(tail) and len(source) != 1:
+        return as_padded(source.expand(-1, *tail))  # the trace has required that it has this many rows
+    return Padded.of(source.expand(max(first.bound, 1), *tail), first.count)
 
 
-def _size(name: str, func: Function, input: Padded, dim: int | None = None) -> int:
-    if dim is None or dim in (0, -input.rows.dim()):
-        refuse(name, "on a size that only the device knows (mask.sum() gives it as a tensor)")
-    return input.rows.size(dim)
+def _keeps_rows(call: Call) -> Padded:
+    """Views that leave the first dimension where it is; the replay has refused those that move it."""
+    return call.input.with_rows(call.run(call.input.rows))
 
 
-def _to(name: str, func: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    rows = func(rows_of(input), *map(rows_of, args), **kwargs)
-    if not isinstance(input, Padded):
-        return rows
-    if rows.device != input.rows.device:
-        refuse(name, "another device")
-    return input.with_rows(rows)
+def _slice(call: Call) -> Padded:
+    start, end, step = (call.arguments[key] for key in ("start", "end", "step"))
+    takes_all = end is None or (end.count is call.input.count if isinstance(end, Size) else end >= 2**62)
+    if start not in (None, 0) or step != 1 or not takes_all:
+        refuse(call.name, "along a dimension whose size depends on data")
+    return call.input.with_rows(call.input.rows)
 
 
-def _ignoring_func(rule: Function) -> Function:
-    return lambda name, func, *args, **kwargs: rule(*args, **kwargs)
+def _factory(call: Call) -> torch.Tensor:
+    key = "size" if "size" in call.arguments else "end"
+    size = pytree.tree_leaves(call.arguments[key])
+    operands = {name: rows_of(value) for name, value in call.arguments.items()}
+    first = size[0] if size and isinstance(size[0], Size) else None
+    if first:
+        operands[key] = [max(first.bound, 1), *size[1:]] if key == "size" else max(first.bound, 1)
+    is_odd_range = operands.get("start", 0) != 0 or operands.get("step", 1) != 1
+    if is_odd_range or any(isinstance(leaf, Size) for leaf in pytree.tree_leaves(operands)):
+        refuse(call.name, "of values that depend on a size")
+    rows = call.run(next(iter(operands.values())), **operands)
+    return Padded.of(rows, first.count) if first else rows
 
 
-_RULES: dict[str, Function] = {
-    **dict.fromkeys(["sum", "mean", "prod", "any", "all"], _reduce),
-    **dict.fromkeys(["max", "min", "amax", "amin", "argmax", "argmin"], _reduce),
-    **dict.fromkeys(["cumsum", "softmax", "log_softmax"], _along),
-    **dict.fromkeys(["linear", "matmul", "__matmul__", "mm", "layer_norm"], _per_row),
-    **dict.fromkeys(["cat", "concat"], _ignoring_func(selection.cat)),
-    **dict.fromkeys(["size", "shape", "numel", "__len__"], _size),
-    **dict.fromkeys(["to", "type_as"], _to),
-    "__getitem__": _ignoring_func(selection.getitem),
+def _elu(call: Call) -> Padded:
+    x, alpha = call.input.filled(0), call.arguments["alpha"]
+    input_scale = 1 / alpha if call.name == "celu" else call.arguments["input_scale"]
+    return call.input.with_rows(call.arguments.get("scale", 1) * elu(x, alpha, input_scale))
+
+
+def _loss(call: Call) -> Any:
+    """The decomposition of this elementwise loss has no gradient at 0 and 1, where the operator has one."""
+    operands = {key: value for key, value in call.arguments.items() if key != "reduction"}
+    losses = elementwise(call.name, lambda **given: call.run(given["self"], **given, reduction=0), (), operands)
+    if call.arguments["reduction"] == 0:
+        return losses
+    is_mean = call.arguments["reduction"] == 1
+    return mean(losses, range(losses.rows.dim())) if is_mean else losses.filled(0).flatten().sum(0)
+
+
+def mean(input: Padded, dims: Sequence[int], keepdim: bool = False) -> torch.Tensor:
+    """The mean of the true rows, over `dims` that include 0."""
+    wide = torch.promote_types(input.rows.dtype, torch.float32)
+    total = input.filled(0).sum(list(dims), keepdim, dtype=wide)
+    return (total / element_count(input, dims, wide)).to(input.rows.dtype)
+
+
+def element_count(input: Padded, dims: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return input.count.to(dtype) * math.prod(input.rows.shape[dim] for dim in dims if dim != 0)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["view", "_unsafe_view", "_reshape_alias"], _view),
+    **dict.fromkeys(["alias", "detach", "unsqueeze", "permute", "t"], _keeps_rows),
+    **dict.fromkeys(["empty", "zeros", "ones", "full", "rand", "randn", "arange"], _factory),
+    **dict.fromkeys(["new_empty", "new_zeros", "new_ones", "new_full"], _factory),
+    **dict.fromkeys(["mm", "mv"], _layer("self")),
+    **dict.fromkeys(["convolution", "native_group_norm"], _layer("input")),
+    **dict.fromkeys(["max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"], _layer("self", rank=3)),
+    **dict.fromkeys(["elu", "celu"], _elu),
+    "addmm": _addmm,
+    "binary_cross_entropy": _loss,
+    "bmm": _layer("self", "mat2"),
+    "cat": lambda call: selection.cat(call.input),
+    "constant_pad_nd": _pad,
     "embedding": _embedding,
-    "flatten": _flatten,
-    "index_select": _index_select,
-    "sort": _ignoring_func(selection.sort),
-    "squeeze": _squeeze,
-    "unsqueeze": _unsqueeze,
+    "expand": _expand,
+    "gather": _gather,
+    "index": _index,
+    "index_select": lambda call: selection.take(call.input, [call.arguments["index"]], allow_negative=False),
+    "native_layer_norm": _layer_norm,
+    "slice": _slice,
+    "sym_numel": lambda call: Size(call.input.count * call.input.rows[0].numel(), call.input.rows.numel()),
+    "sym_size": lambda call: Size(call.input.count, len(call.input.rows)),
 }

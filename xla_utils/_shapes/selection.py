@@ -6,11 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 
+from xla_utils import _xla
 from xla_utils._shapes.padded import (
     Check,
     Padded,
+    align,
     as_padded,
     defer,
+    mark_aliased,
     positions,
     refuse,
     require_same_count,
@@ -31,6 +34,13 @@ def gather(rows: torch.Tensor, order: Padded) -> Padded:
     return order.with_rows(rows.index_select(0, order.rows))
 
 
+def divide(sizes: torch.Tensor, divisor: torch.Tensor | int) -> torch.Tensor:
+    """`sizes // divisor`, exactly, for numbers that are not negative."""
+    if sizes.device.type != "xla":
+        return sizes // divisor
+    return _xla.divide_integers(sizes, torch.zeros_like(sizes) + divisor)
+
+
 def flatten(tensor: torch.Tensor, dims: int | None = None) -> Padded:
     """Merge the first `dims` dimensions, or all of them. True rows stay in front."""
     rows = rows_of(tensor)
@@ -47,7 +57,7 @@ def nonzero(input: torch.Tensor, *, as_tuple: bool = False) -> Padded | tuple[Pa
     remainder, columns = order.rows, []
     for size in reversed(shape[1:]):
         columns.append(remainder % max(size, 1))
-        remainder = torch.div(remainder, max(size, 1), rounding_mode="floor")
+        remainder = divide(remainder, max(size, 1))
     columns = [remainder, *reversed(columns)]
     if as_tuple:
         return tuple(map(order.with_rows, columns))
@@ -129,12 +139,12 @@ def sort(input: Padded, dim: int = -1, descending: bool = False, *, stable: bool
 
 
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Padded:
+    # PyTorch skips an empty vector, whatever the rank of the others.
+    tensors = [tensor for tensor in tensors if isinstance(tensor, Padded) or tensor.shape != (0,)]
     parts = [as_padded(tensor) for tensor in tensors]
     if dim not in (0, -parts[0].rows.dim()):
-        for part in parts[1:]:
-            require_same_count("cat", parts[0], part)
-        bound = min(len(part.rows) for part in parts)
-        return parts[0].with_rows(torch.cat([part.rows[:bound] for part in parts], dim))
+        parts = align("cat", tensors)
+        return parts[0].with_rows(torch.cat([part.rows for part in parts], dim))
     keep = torch.cat([part.live().reshape(-1) for part in parts])
     return gather(torch.cat([part.rows for part in parts]), compact(keep))
 
@@ -151,6 +161,8 @@ def getitem(source: torch.Tensor, key: Any) -> torch.Tensor:
     indices = [first]
     while rest and isinstance(rest[0], torch.Tensor):
         indices.append(rest.pop(0))
+    if any(isinstance(entry, bool) for entry in rest):
+        refuse("indexing", "by True or False")
     if not all(isinstance(entry, int | slice | None) or entry is ... for entry in rest):
         refuse("indexing", "with a mask or tensor index after the first dimensions")
     if len(indices) == 1 and is_mask(first):
@@ -165,7 +177,10 @@ def getitem(source: torch.Tensor, key: Any) -> torch.Tensor:
         return picked
     kept_dims = 1 if is_mask(first) or isinstance(first, slice) else max(rows_of(i).dim() for i in indices)
     rows = rows_of(picked)[(*[slice(None)] * kept_dims, *rest)]
-    return picked.with_rows(rows) if isinstance(picked, Padded) else rows
+    result = picked.with_rows(rows) if isinstance(picked, Padded) else rows
+    if picked is source:
+        mark_aliased(source, result)
+    return result
 
 
 def take(source: torch.Tensor, indices: Sequence[torch.Tensor], *, allow_negative: bool) -> torch.Tensor:
@@ -202,5 +217,5 @@ def checked_index(
         values = torch.where(values < 0, values + size, values)
     is_bad = (values < 0) | (values >= size)
     counted = is_bad & index.live().to(source.device) if isinstance(index, Padded) else is_bad
-    defer(Check(counted.sum(dtype=torch.int32), 0, error))
+    defer(Check((counted.sum(dtype=torch.int32), 0), error))
     return values.masked_fill(is_bad, 0)

@@ -13,13 +13,14 @@ from xla_utils._graph import graph_function
 Unary = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _elu(x: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
+def elu(x: torch.Tensor, alpha: float = 1.0, input_scale: float = 1.0) -> torch.Tensor:
     """Written out, because torch-xla's derivative of `F.elu` is wrong below zero."""
-    return torch.where(x > 0, x, alpha * torch.expm1(x.clamp(max=0)))
+    below = x.clamp(max=0)
+    return torch.where(x > 0, x, alpha * torch.expm1(below if input_scale == 1 else below * input_scale))
 
 
 def _selu(x: torch.Tensor) -> torch.Tensor:
-    return 1.0507009873554805 * _elu(x, alpha=1.6732632423543772)
+    return 1.0507009873554805 * elu(x, alpha=1.6732632423543772)
 
 
 OPS: dict[str, Unary] = {
@@ -33,7 +34,7 @@ OPS: dict[str, Unary] = {
     "Ceil": torch.ceil,
     "Cos": torch.cos,
     "Cosh": torch.cosh,
-    "Elu": _elu,
+    "Elu": elu,
     "Exp": torch.exp,
     "Expm1": torch.expm1,
     "Floor": torch.floor,
@@ -65,6 +66,13 @@ def compose_unary(names: Iterable[str]) -> Unary:
 
     Autograd saves only its input, and recomputes the chain for the backward pass. On an XLA device it is
     traced as one node.
+
+    Args:
+        names: One or more of TensorFlow's 32 names; a wrong one is a `ValueError` that lists them.
+
+    Example:
+        >>> compose_unary(["Sqrt", "Neg"])(torch.tensor(81.0))
+        tensor(-9.)
     """
     if isinstance(names, str):
         raise ValueError(f"names must be a list, such as [{names!r}]; got the string {names!r}")

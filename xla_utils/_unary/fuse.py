@@ -5,15 +5,8 @@ import operator
 from torch import fx, nn
 
 from xla_utils._effects import Effects
-from xla_utils._graph import (
-    Traced,
-    annotation,
-    as_graph_module,
-    attribute,
-    control_inputs,
-    copy_graph,
-    op_name,
-)
+from xla_utils._graph import Traced, annotation, as_graph_module, attribute, control_inputs, op_name
+from xla_utils._rebuilt import Rebuilt, copy_graph
 from xla_utils._unary.compose import OPS, unary_chain
 
 _BY_FUNCTION = {name.lower(): name for name in OPS if name not in ("Inv", "Rint")}
@@ -34,6 +27,14 @@ def fuse_unary_chains(graph_module: Traced) -> fx.GraphModule:
     A value that is returned, or has a second consumer, ends its chain and keeps its name. A chain has one
     device and, where the graph records it, one dtype. Nodes with control edges, modules with hooks and
     operators whose input is later overwritten are left alone. The copy shares its weights with the original.
+
+    Args:
+        graph_module: A graph from `torch.fx.symbolic_trace` or `torch.export.export`.
+
+    Example:
+        >>> fused = fuse_unary_chains(fx.symbolic_trace(lambda x: x.abs().sqrt().neg()))
+        >>> [node.name for node in fused.graph.nodes]
+        ['x', 'neg', 'output']
     """
     module = copy_graph(as_graph_module(graph_module))
     graph = module.graph
@@ -45,7 +46,7 @@ def fuse_unary_chains(graph_module: Traced) -> fx.GraphModule:
         for node in reversed(list(chain)[:-1]):
             graph.erase_node(node)
     graph.lint()
-    return fx.GraphModule(module, graph)
+    return Rebuilt(module, graph)
 
 
 def _chains(module: fx.GraphModule) -> list[dict[fx.Node, str]]:

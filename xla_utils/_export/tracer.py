@@ -1,0 +1,103 @@
+"""Replaying a functional graph on lazy tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import OutputKind
+
+from xla_utils import _xla
+from xla_utils._export.lowerings import LOWERINGS
+from xla_utils._graph import argument, named_arguments, op_name, retarget
+
+aten = torch.ops.aten
+
+
+class Tracer(fx.Interpreter):
+    """XLA cannot raise, so asserts and checks of indices become further results, one for each of `messages`."""
+
+    def __init__(self, program: torch.export.ExportedProgram, device: torch.device) -> None:
+        super().__init__(program.graph_module)
+        self.extra_traceback = False
+        self.messages: list[str] = []
+        self._conditions: list[torch.Tensor] = []
+        self._signature = program.graph_signature
+        self._device = device
+
+    def trace(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        values = self.run(*weights, *inputs, enable_io_processing=False)
+        specs = self._signature.output_specs
+        return [value for value, spec in zip(values, specs) if spec.kind == OutputKind.USER_OUTPUT] + self._conditions
+
+    def run_node(self, node: fx.Node) -> Any:
+        retarget(node, self._device)
+        name = op_name(node)
+        if isinstance(node.target, torch._ops.OpOverload) and name:
+            return self._run_aten(node, node.target, name)
+        reads = _xla.host_reads()
+        value = super().run_node(node)
+        if node.op == "call_function" and name != "getitem" and _xla.host_reads() != reads:
+            raise ValueError(
+                f"{node.target} is not capturable: it runs on the host, so every call would get the example's "
+                "result; feed that result instead"
+            )
+        if name == "getitem" and getattr(value, "dtype", None) == torch.int64:
+            return value + 0  # used as an index, the bare output of a sort aborts torch-xla
+        return value
+
+    def _run_aten(self, node: fx.Node, op: torch._ops.OpOverload, name: str) -> Any:
+        if name == "_assert_tensor_metadata":  # settled by the signature
+            return None
+        arguments = named_arguments(op, *self.fetch_args_kwargs_from_env(node))
+        if name == "_assert_async":
+            return self._require(arguments["self"] != 0, arguments.get("assert_msg", "an assert failed"))
+        self._check_indices(node, name, arguments)
+        if name in LOWERINGS:
+            return LOWERINGS[name](**arguments)
+        if op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default):
+            _spell_out_dims(node, arguments["self"].dim())
+        return super().run_node(node)
+
+    def _check_indices(self, node: fx.Node, name: str, arguments: dict[str, Any]) -> None:
+        """XLA would read some other row for an index that is out of range, or skip the write."""
+        if name == "embedding":
+            self._require_in_range(node, arguments["indices"], 0, len(arguments["weight"]))
+        elif name.startswith("_embedding_bag"):
+            self._check_bags(node, **arguments)
+        elif name in ("index", "index_put"):
+            for index, size in zip(arguments["indices"], arguments["self"].shape):
+                if index is not None and index.dtype != torch.bool:
+                    self._require_in_range(node, index, -size, size)
+        elif isinstance(arguments.get("index"), torch.Tensor) and "dim" in arguments and arguments["self"].dim():
+            size = arguments["self"].shape[arguments["dim"]]
+            self._require_in_range(node, arguments["index"], -size if name == "index_fill" else 0, size)
+        elif name == "repeat_interleave":
+            repeats, total = arguments["repeats"], arguments["output_size"]
+            message = f"the repeats of {node.name} must not be negative, and must sum to {total}"
+            self._require((repeats >= 0) & (repeats.sum(0) == total), message)
+
+    def _check_bags(self, node: fx.Node, weight: Any, indices: Any, offsets: Any, **options: Any) -> None:
+        if not len(offsets):
+            return
+        ends = torch.cat([offsets[1:], offsets.new_full((1,), len(indices))])
+        message = f"the offsets of {node.name} must start at 0, never fall, and not pass {len(indices)}"
+        self._require((offsets <= ends) & (offsets[0] == 0), message)
+        if options["include_last_offset"]:  # ids after the last bag are not read
+            indices = indices.masked_fill(torch.arange(len(indices), device=self._device) >= offsets[-1], 0)
+        self._require_in_range(node, indices, 0, len(weight))
+
+    def _require_in_range(self, node: fx.Node, index: torch.Tensor, low: int, high: int) -> None:
+        message = f"an index of {node.name} is out of range: it must be in [{low}, {high})"
+        self._require((index >= low) & (index < high), message)
+
+    def _require(self, condition: torch.Tensor, message: str) -> None:
+        self._conditions.append(condition.all())
+        self.messages.append(message)
+
+
+def _spell_out_dims(node: fx.Node, rank: int) -> None:
+    """To PyTorch an empty list of dims means all of them; to torch-xla it means none."""
+    if not argument(node, 1, "dim"):
+        node.args = (node.args[0], list(range(rank)), *node.args[2:])
+        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "dim"}
