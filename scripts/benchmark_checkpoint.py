@@ -1,10 +1,9 @@
-"""Measures the memory that saving and loading a large table take beyond the table itself. Linux only.
+"""Measures the memory that a save, a load and a warm start of a large table take beyond the table itself. Linux only.
 
 python scripts/benchmark_checkpoint.py --device=xla --gigabytes=4
 """
 
-import ctypes
-import re
+import gc
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 from absl import app, flags
+from bench.memory import peak_growth, resident_bytes
 
 import torch_tpu_embed as te
 
@@ -21,11 +21,6 @@ _RULE = flags.DEFINE_bool("rule", True, "Whether the table has Adagrad, or is an
 _FOLDER = flags.DEFINE_string("folder", None, "Where to make the temporary checkpoint.")
 
 DIM = 128
-
-
-def resident_bytes(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024
 
 
 def finish_device_work() -> None:
@@ -39,32 +34,51 @@ def finish_device_work() -> None:
 
 def measure(name: str, action: Callable[[], object]) -> None:
     """Prints how far the process's resident memory peaks above where it starts."""
-    ctypes.CDLL(None).malloc_trim(0)  # or the action could reuse freed memory unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident_bytes("VmRSS"), time.perf_counter()
-    action()
+
+    def finish() -> None:
+        action()
+        finish_device_work()
+
+    start = time.perf_counter()
+    extra = peak_growth(finish)
+    seconds = time.perf_counter() - start
+    print(f"{name}: {extra / 1e6:.0f} MB more at the peak, {seconds:.1f} s; {resident_bytes() / 1e6:.0f} MB resident")
+
+
+def make_table(rows: int) -> te.Embedding:
+    table = te.Embedding(rows, DIM, optimizer=te.Adagrad(0.1) if _RULE.value else None, device=_DEVICE.value)
     finish_device_work()
-    seconds, extra = time.perf_counter() - start, resident_bytes("VmHWM") - before
-    print(f"{name}: {extra / 1e6:.0f} MB above {before / 1e6:.0f} MB resident, {seconds:.1f} s")
+    return table
+
+
+def check_rows(table: te.Embedding, ids: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(table(ids).detach().cpu(), expected):
+        raise SystemExit("The loaded rows differ from the saved ones.")
+
+
+def save_and_load(table: te.Embedding, folder: str, ids: torch.Tensor) -> torch.Tensor:
+    """Returns the saved rows of `ids`."""
+    expected = table(ids).detach().cpu()
+    measure("save", lambda: te.save(table, folder))
+    print(f"files: {sum(file.stat().st_size for file in Path(folder).rglob('*.safetensors')) / 1e6:.0f} MB")
+    table.reset_parameters()
+    finish_device_work()
+    measure("load", lambda: te.load(table, folder))
+    check_rows(table, ids, expected)
+    return expected
 
 
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
-    rule = te.Adagrad(0.1) if _RULE.value else None
-    rows = int(_GIGABYTES.value * 1e9) // (4 * DIM * (2 if rule else 1))
-    model = te.Embedding(rows, DIM, optimizer=rule, device=_DEVICE.value)
+    rows = int(_GIGABYTES.value * 1e9) // (4 * DIM * (2 if _RULE.value else 1))
     ids = torch.linspace(0, rows - 1, 1000, dtype=torch.float64).long()
-    finish_device_work()
-    expected = model(ids).detach().cpu()
     with tempfile.TemporaryDirectory(dir=_FOLDER.value) as folder:
-        measure("save", lambda: te.save(model, folder))
-        print(f"files: {sum(file.stat().st_size for file in Path(folder).rglob('*.safetensors')) / 1e6:.0f} MB")
-        model.reset_parameters()
-        finish_device_work()
-        measure("load", lambda: te.load(model, folder))
-    if not torch.equal(model(ids).detach().cpu(), expected):
-        raise SystemExit("The loaded rows differ from the saved ones.")
+        expected = save_and_load(make_table(rows), folder, ids)
+        gc.collect()
+        grown = make_table(rows + rows // 10)
+        measure("warm start, with a tenth more rows", lambda: te.warm_start(grown, folder))
+        check_rows(grown, ids, expected)
 
 
 if __name__ == "__main__":

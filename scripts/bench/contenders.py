@@ -1,61 +1,27 @@
-"""Ways to take a step: sum pooling, backward, and Adagrad with one accumulator per element, from zero weights."""
+"""The contenders that only the full benchmark has."""
 
+import contextlib
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch_xla
-from torch import Tensor, nn
+import safetensors.torch
+from torch import Tensor
 
-import torch_tpu_embed as te
-from bench.workloads import DIM, EPSILON, RATE, Bags, Workload
+from torch_tpu_embed._benchmark.contenders import Contender, Ours
+from torch_tpu_embed._benchmark.workloads import Bags, Workload
 
-RULE = te.Adagrad(RATE, initial_accumulator_value=0, epsilon=EPSILON)
-
-
-class Contender:
-    def arrange(self, batch: list[Bags]) -> Any:
-        """The batch in the form that this contender's users hold it in. It is not timed."""
-        raise NotImplementedError
-
-    def step(self, batch: Any) -> list[Tensor]:
-        """Returns each table's activations, once the device has finished."""
-        raise NotImplementedError
-
-    def time(self, batch: Any) -> float:
-        start = time.perf_counter()
-        self.step(batch)
-        return time.perf_counter() - start
-
-
-def finish(device: str) -> None:
-    if device == "xla":
-        torch_xla.sync(wait=True)
-        torch_xla.core.xla_model.wait_device_ops()
-
-
-class Ours(Contender):
-    def __init__(self, workload: Workload, device: str) -> None:
-        tables = [te.TableConfig(size, DIM, nn.init.zeros_, combiner="sum") for size in workload.sizes]
-        self.embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], RULE, device=device)
-        self.optimizer = te.EmbeddingOptimizer(self.embedding)
-        self.gradients = [gradient.to(device) for gradient in workload.gradients()]
-        self.device, self.ragged = device, workload.ragged
-
-    def arrange(self, batch: list[Bags]) -> Any:
-        return [te.Ragged(ids, splits) if self.ragged else ids for ids, splits in batch]
-
-    def trace(self, batch: Any) -> list[Tensor]:
-        outputs = self.embedding(batch)
-        torch.autograd.backward(outputs, self.gradients)
-        self.optimizer.step()
-        return outputs
-
-    def step(self, batch: Any) -> list[Tensor]:
-        outputs = self.trace(batch)  # held across the sync, or XLA would not compute them
-        finish(self.device)
-        return outputs
+RELEASE = "5351d5d"
 
 
 class Tracing(Ours):
@@ -68,7 +34,7 @@ class Tracing(Ours):
         start = time.perf_counter()
         outputs = self.trace(batch)
         elapsed = time.perf_counter() - start
-        finish(self.device)
+        self.runtime.finish()
         del outputs
         return elapsed
 
@@ -82,54 +48,35 @@ class Prepare(Ours):
         return []
 
 
-class Fbgemm(Contender):
-    """FBGEMM's fused CPU kernel, given ids that are already joined across tables."""
+class Release(Contender):
+    """The first release, which takes each step in a process of its own, and times it there."""
 
-    def __init__(self, workload: Workload) -> None:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
-
-        specs = [(size, DIM, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for size in workload.sizes]
-        self.module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            specs, optimizer=ops.OptimType.EXACT_ADAGRAD, learning_rate=RATE, eps=EPSILON
-        )
-        for weight in self.module.split_embedding_weights():
-            weight.zero_()
-        self.gradient = torch.cat(workload.gradients(), 1)
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin and process.stdout
+        self._requests, self._replies = process.stdin, process.stdout
 
     def arrange(self, batch: list[Bags]) -> Any:
-        lengths = torch.cat([splits.diff() for _, splits in batch])
-        return torch.cat([ids for ids, _ in batch]), nn.functional.pad(lengths.cumsum(0), (1, 0))
+        return safetensors.torch.save({str(number): one for number, one in enumerate(itertools.chain(*batch))})
 
-    def step(self, batch: Any) -> list[Tensor]:
-        output = self.module(*batch)
-        output.backward(self.gradient)
-        return list(output.detach().split(DIM, 1))
+    def time(self, batch: Any) -> float:
+        self._requests.write(b"%d\n" % len(batch) + batch)
+        self._requests.flush()
+        return float(self._replies.readline())
 
 
-class Bagged(Contender):
-    """A model of `nn.EmbeddingBag`s on XLA, as it is or converted."""
-
-    def __init__(self, workload: Workload, *, converted: bool, ids_device: str) -> None:
-        model = nn.ModuleList(
-            nn.EmbeddingBag.from_pretrained(torch.zeros(size, DIM), freeze=False, mode="sum") for size in workload.sizes
-        )
-        self.model = (te.convert(model, RULE) if converted else model).to("xla")
-        self.optimizer = (
-            te.EmbeddingOptimizer(model) if converted else torch.optim.Adagrad(model.parameters(), RATE, eps=EPSILON)
-        )
-        self.gradients = [gradient.to("xla") for gradient in workload.gradients()]
-        self.ids_device = ids_device
-
-    def arrange(self, batch: list[Bags]) -> Any:
-        return [(ids.to(self.ids_device), splits[:-1].to(self.ids_device)) for ids, splits in batch]
-
-    def step(self, batch: Any) -> list[Tensor]:
-        outputs = [table(*bags) for table, bags in zip(self.model, batch)]
-        torch.autograd.backward(outputs, self.gradients)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        finish("xla")
-        return outputs
+@contextlib.contextmanager
+def release(workload: Workload, device: str) -> Iterator[Release]:
+    """It takes the release's code from the history of this checkout."""
+    here = Path(__file__).parent
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=here.parents[1], check=True, stdout=subprocess.PIPE)
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        fields = json.dumps([workload.sizes, workload.batch_size, workload.bag_size, workload.ragged])
+        command = [sys.executable, str(here / "release_steps.py"), device, fields]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, f"{folder}/scripts"])}
+        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            yield Release(process)
 
 
 class JaxPacking(Contender):
@@ -146,7 +93,7 @@ class JaxPacking(Contender):
                 table_spec=embedding_spec.TableSpec(
                     name=f"table_{index}",
                     vocabulary_size=size,
-                    embedding_dim=DIM,
+                    embedding_dim=workload.dim,
                     initializer=jax.nn.initializers.zeros,
                     optimizer=embedding_spec.AdagradOptimizerSpec(),
                     combiner="sum",
@@ -154,7 +101,7 @@ class JaxPacking(Contender):
                     max_unique_ids_per_partition=limit,
                 ),
                 input_shape=(workload.batch_size, 1),
-                output_shape=(workload.batch_size, DIM),
+                output_shape=(workload.batch_size, workload.dim),
             )
             for index, size in enumerate(workload.sizes)
         ]

@@ -1,69 +1,93 @@
-"""The measurements. Each gives two figures from one process, and is reported as their ratio."""
+"""The measurements. Each gives two figures, and is reported as their ratio."""
 
+import functools
+import os
 import resource
 import statistics
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from bench.contenders import Bagged, Contender, Fbgemm, JaxPacking, Ours, Prepare, Tracing
-from bench.workloads import Workload
+import torch_tpu_embed as te
+from bench.contenders import JaxPacking, Prepare, Tracing, release
+from torch_tpu_embed._benchmark.contenders import Bagged, Contender, Fbgemm, Ours
+from torch_tpu_embed._benchmark.race import STOCK_STEPS, Figures, race, take_turns
+from torch_tpu_embed._benchmark.workloads import EPSILON, RATE, Workload
 
-WARM_UP = 3
-Figures = tuple[float, float]
+Run = Callable[[Workload, int], Figures]
+Enter = Callable[[Workload], Contender]
+Vary = Callable[[Workload], Workload]
 
-
-def race(contenders: tuple[Contender, Contender], workloads: tuple[Workload, Workload], steps: int) -> Figures:
-    """Median milliseconds of two contenders, taking turns on new ids."""
-    if workloads[0] == workloads[1]:
-        _check_alike(contenders, workloads[0])
-    times: tuple[list[float], list[float]] = ([], [])
-    for step in range(WARM_UP + steps):
-        for contender, workload, record in zip(contenders, workloads, times):
-            record.append(contender.time(contender.arrange(workload.draw(np.random.default_rng(step)))))
-    first, second = (1e3 * statistics.median(record[WARM_UP:]) for record in times)
-    return first, second
+on_cpu, on_xla = (functools.partial(Ours, device=device) for device in ("cpu", "xla"))
 
 
-def _check_alike(contenders: tuple[Contender, Contender], workload: Workload) -> None:
-    """Both take the same steps, and then read back the rows of the first: their weights must agree."""
-    rng = np.random.default_rng(2**31)
-    first, second = workload.draw(rng), workload.draw(rng)
-    for batch in (first, second, first):
-        ours, theirs = ([out.detach().cpu() for out in one.step(one.arrange(batch))] for one in contenders)
-    if ours and not ours[0].any():
-        raise RuntimeError("The weights did not move.")
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+def _same(workload: Workload) -> Workload:
+    return workload
 
 
-def against(ours: Callable[[Workload], Contender], theirs: Callable[[Workload], Contender]) -> "Run":
-    return lambda workload, steps: race((ours(workload), theirs(workload)), (workload, workload), steps)
+def against(ours: Enter, theirs: Enter, vary: Vary = _same) -> Run:
+    return lambda workload, steps: race(ours(vary(workload)), theirs(vary(workload)), vary(workload), steps)
 
 
-def scaled(larger: Callable[[Workload], Workload], smaller: Callable[[Workload], Workload]) -> "Run":
+def against_fbgemm(**changes: Any) -> Run:
+    return against(on_cpu, Fbgemm, lambda workload: replace(workload, **changes))
+
+
+def against_release(device: str) -> Run:
+    def run(workload: Workload, steps: int) -> Figures:
+        with release(workload, device) as theirs:
+            return take_turns((Ours(workload, device), theirs), (workload, workload), steps)
+
+    return run
+
+
+def scaled(ours: Enter, larger: Vary, smaller: Vary) -> Run:
     def run(workload: Workload, steps: int) -> Figures:
         large, small = larger(workload), smaller(workload)
-        return race((Ours(large, "xla"), Ours(small, "xla")), (large, small), steps)
+        return take_turns((ours(large), ours(small)), (large, small), steps)
 
     return run
 
 
-def converted(ids_device: str) -> "Run":
+def converted_on_xla(*, host_ids: bool) -> Run:
     def run(workload: Workload, steps: int) -> Figures:
-        workload = workload.with_fixed_bags() if ids_device == "xla" else workload
-        ours = Bagged(workload, converted=True, ids_device=ids_device)
-        stock = Bagged(workload, converted=False, ids_device="xla")
-        return race((ours, stock), (workload, workload), min(steps, 3))  # a stock step takes seconds
+        workload = workload if host_ids else workload.with_fixed_bags()
+        ours = Bagged(workload, "xla", converted=True, host_ids=host_ids)
+        return race(ours, Bagged(workload, "xla", converted=False), workload, min(steps, STOCK_STEPS))
 
     return run
 
 
-def _train(workload: Workload, steps: int) -> list[float]:
-    """Resident megabytes after each step on XLA."""
-    ours, rng, resident = Ours(workload, "xla"), np.random.default_rng(0), []
+def _adagrad(rows: Tensor, slots: dict[str, Tensor], gradient: Tensor, rate: Tensor) -> tuple[Tensor, Any]:
+    sums = slots["sums"] + gradient * gradient
+    return rows - rate * gradient / (sums.sqrt() + EPSILON), {"sums": sums}
+
+
+def _with_a_custom_rule(workload: Workload) -> Contender:
+    return on_cpu(replace(workload, rule=te.CustomRule(_adagrad, {"sums": 0.0}, RATE)))
+
+
+def first_step(*, earlier_processes: int, limit: float) -> Run:
+    def run(_workload: Workload, _steps: int) -> Figures:
+        command = [sys.executable, str(Path(__file__).with_name("first_step.py"))]
+        with tempfile.TemporaryDirectory() as cache:
+            for _ in range(earlier_processes + 1):
+                seconds = float(subprocess.check_output(command, env={**os.environ, "NUMBA_CACHE_DIR": cache}))
+        return seconds, limit
+
+    return run
+
+
+def _train(ours: Contender, workload: Workload, steps: int) -> list[float]:
+    """Resident megabytes after each step."""
+    rng, resident = np.random.default_rng(0), []
     for _ in range(steps):
         ours.step(ours.arrange(workload.draw(rng)))
         resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6)
@@ -71,39 +95,66 @@ def _train(workload: Workload, steps: int) -> list[float]:
 
 
 def peak_memory(workload: Workload, steps: int) -> Figures:
-    _train(workload, steps)
+    _train(on_xla(workload), workload, steps)
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024 / 1e6, (1.25 * workload.state_bytes + 1.5e9) / 1e6
 
 
-def memory_drift(workload: Workload, _: int) -> Figures:
-    resident = _train(workload, 2000)
-    return statistics.median(resident[-200:]), statistics.median(resident[200:400])
+def memory_drift(ours: Enter) -> Run:
+    def run(workload: Workload, _: int) -> Figures:
+        resident = _train(ours(workload), workload, 2000)
+        return statistics.median(resident[-200:]), statistics.median(resident[200:400])
 
-
-Run = Callable[[Workload, int], Figures]
+    return run
 
 
 class Measure(NamedTuple):
     title: str
     run: Run
-    target: float  # the largest ratio that meets it
+    target: float | dict[str, float]  # the largest ratio that meets it, perhaps by workload
     unit: str = "ms"
+    allocators: tuple[str, ...] = ("default",)
+    has_workload: bool = True
 
 
-def _same(workload: Workload) -> Workload:
-    return workload
-
+_RETAINING, _BOTH = ("retaining",), ("retaining", "default")
+_ROWWISE = te.RowwiseAdagrad(RATE, initial_accumulator_value=0, epsilon=EPSILON)
+_TEN_TIMES = Workload.with_ten_times_the_ids
 
 MEASURES = {
-    "xla": Measure("Step on XLA / FBGEMM", against(lambda w: Ours(w, "xla"), Fbgemm), 1.25),
-    "plain": Measure("Step on the plain backend / FBGEMM", against(lambda w: Ours(w, "cpu"), Fbgemm), 0.5),
-    "prepare": Measure("prepare / jax-tpu-embedding's packing", against(Prepare, JaxPacking), 1.25),
-    "tracing": Measure("Tracing on XLA / FBGEMM's step", against(lambda w: Tracing(w, "xla"), Fbgemm), 0.2),
-    "rows": Measure("All rows / a tenth of the rows", scaled(_same, Workload.with_a_tenth_of_the_rows), 1.5),
-    "ids": Measure("Ten times the ids / the ids", scaled(Workload.with_ten_times_the_ids, _same), 12),
-    "host_ids": Measure("Converted, host ids / stock on XLA", converted("cpu"), 1 / 10),
-    "device_ids": Measure("Converted, device ids / stock on XLA", converted("xla"), 1 / 3),
-    "peak": Measure("Peak memory / (1.25 x tables and slots + 1.5 GB)", peak_memory, 1, "MB"),
-    "drift": Measure("Memory near step 2,000 / near step 300", memory_drift, 1.01, "MB"),
+    "plain": Measure("CPU step / FBGEMM", against_fbgemm(), {"onehot": 0.4, "multihot": 0.3}),
+    **{
+        f"width_{dim}": Measure(f"CPU step / FBGEMM, width {dim}", against_fbgemm(dim=dim), 0.6)
+        for dim in (12, 32, 128)
+    },
+    "one_table": Measure("CPU step / FBGEMM, one table", against(on_cpu, Fbgemm, Workload.in_one_table), 0.6),
+    "sgd": Measure("CPU step / FBGEMM, SGD", against_fbgemm(rule=te.SGD(RATE)), 0.6),
+    "rowwise": Measure("CPU step / FBGEMM, row-wise Adagrad", against_fbgemm(rule=_ROWWISE), 0.6),
+    "converted": Measure(
+        "Converted / TPUEmbedding, CPU", against(lambda w: Bagged(w, "cpu", converted=True), on_cpu), 1.4
+    ),
+    "custom": Measure("CustomRule / the same built in, CPU", against(_with_a_custom_rule, on_cpu), 1.1),
+    "cpu_release": Measure("CPU step / the first release's", against_release("cpu"), 1.05),
+    "cpu_ids": Measure("Ten times the ids / the ids, CPU", scaled(on_cpu, _TEN_TIMES, _same), 12),
+    "cpu_drift": Measure("Memory near step 2,000 / near step 300, CPU", memory_drift(on_cpu), 1.01, "MB"),
+    "first_step": Measure(
+        "First step, ten widths / 10 s", first_step(earlier_processes=0, limit=10), 1, "s", has_workload=False
+    ),
+    "later_process": Measure(
+        "First step in a later process / 1 s", first_step(earlier_processes=1, limit=1), 1, "s", has_workload=False
+    ),
+    "prepare": Measure("prepare / jax-tpu-embedding's packing", against(Prepare, JaxPacking), 0.4),
+    "xla": Measure("XLA step / FBGEMM", against(on_xla, Fbgemm), 1.25, "ms", _BOTH),
+    "xla_release": Measure("XLA step / the first release's", against_release("xla"), 0.95, "ms", _RETAINING),
+    "tracing": Measure(
+        "XLA tracing / FBGEMM's step", against(lambda w: Tracing(w, "xla"), Fbgemm), 0.2, "ms", _RETAINING
+    ),
+    "rows": Measure(
+        "All rows / a tenth, XLA", scaled(on_xla, _same, Workload.with_a_tenth_of_the_rows), 1.5, "ms", _RETAINING
+    ),
+    "ids": Measure("Ten times the ids / the ids, XLA", scaled(on_xla, _TEN_TIMES, _same), 12, "ms", _RETAINING),
+    "host_ids": Measure("Converted, host ids / stock, XLA", converted_on_xla(host_ids=True), 1 / 10, "ms", _BOTH),
+    "device_ids": Measure("Converted, device ids / stock, XLA", converted_on_xla(host_ids=False), 1 / 3, "ms", _BOTH),
+    "peak": Measure("Peak memory / (1.25 x tables and slots + 1.5 GB), XLA", peak_memory, 1, "MB", _RETAINING),
+    "drift": Measure("Memory near step 2,000 / near step 300, XLA", memory_drift(on_xla), 1.01, "MB", _RETAINING),
 }

@@ -4,7 +4,7 @@ import csv
 import functools
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 from training.errors import UserError
-from training.rows import Rows, map_ahead
+from training.ranks import ALONE, Ranks
+from training.rows import Block, Rows
 
 from dlrm import columns
 
@@ -28,7 +29,6 @@ _LABEL = re.compile(r"[01](\.0*)?(e\+?0+)?|true|false", re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 _Line = tuple[int, str]  # with its number in the file
-_Block = Callable[[], Rows]  # read, but not yet parsed
 
 
 class _Layout(NamedTuple):
@@ -43,12 +43,12 @@ def check(paths: Sequence[str]) -> None:
         next(_blocks(Path(path)))()
 
 
-def read(paths: Sequence[str]) -> Iterator[Rows]:
+def read(paths: Sequence[str], ranks: Ranks = ALONE) -> Iterator[Rows]:
     """The samples of all files in order: a `label`, 13 `counts` and 26 `categories` each."""
-    return map_ahead(lambda parse: parse(), chain.from_iterable(_blocks(Path(path)) for path in paths))
+    return ranks.read(chain.from_iterable(_blocks(Path(path)) for path in paths))
 
 
-def _blocks(path: Path) -> Iterator[_Block]:
+def _blocks(path: Path) -> Iterator[Block]:
     try:
         if not path.is_file():
             problem = "this is not a regular file" if path.exists() else "there is no such file"
@@ -64,7 +64,7 @@ def _blocks(path: Path) -> Iterator[_Block]:
         raise UserError(f"{path}: the file cannot be read: {error}") from error
 
 
-def _parquet_blocks(file: io.BufferedReader, path: Path) -> Iterator[_Block]:
+def _parquet_blocks(file: io.BufferedReader, path: Path) -> Iterator[Block]:
     # Unbuffered, it would hold a whole row group, which may be the whole file.
     parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
     header = parquet.schema_arrow.names
@@ -80,7 +80,7 @@ def _parse_batch(batch: pa.RecordBatch, start: int, path: Path) -> Rows:
     return columns.convert(batch.columns, lambda row: f"{path}, row {start + row}")
 
 
-def _text_blocks(file: io.BufferedReader, path: Path) -> Iterator[_Block]:
+def _text_blocks(file: io.BufferedReader, path: Path) -> Iterator[Block]:
     stream = pa.input_stream(file, compression=_COMPRESSIONS.get(path.suffix.lower()))
     # A byte that is not UTF-8 matters only in a column that is used, where it is reported with its line.
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:

@@ -14,15 +14,17 @@ class Sizes:
     top: tuple[int, ...]
     batch_size: int
     learning_rate: float
+    has_vocabularies: bool = False  # whether each id gets a row of its own, or is hashed to one
 
     def capped(self, max_rows: int) -> "Sizes":
         return dataclasses.replace(self, rows=tuple(min(rows, max_rows) for rows in self.rows))
 
 
+# The 204,184,588 rows are those of the reference, in the README of mlcommons/training's torchrec_dlrm.
 MLPERF = Sizes(
     rows=(
-        *(40_000_000, 39_060_192, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282, 10),
-        *(2_209, 11_938, 155, 4, 976, 14, 39_979_771, 25_641_295, 39_664_984, 585_935, 12_972, 108, 36),
+        *(40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282, 10),
+        *(2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108, 36),
     ),
     bags=(3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1),
     bottom=(512, 256, 128),

@@ -1,1 +1,1 @@
-"""A rating model, and the MovieLens ratings that it learns from."""
+"""A rating model and a retrieval model, and the MovieLens ratings that they learn from."""

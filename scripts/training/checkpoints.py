@@ -1,11 +1,13 @@
 """Checkpoints that resume only the run that wrote them."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import fsspec
 from torch import nn
 from torch.optim import Optimizer
 
@@ -29,6 +31,16 @@ def positions(batches: Iterable[Rows]) -> Iterator[tuple[Position, Rows]]:
         yield Position(step, digest.hexdigest()), rows
 
 
+def saved_shapes(folder: str) -> dict[str, list[int]]:
+    """The shapes in a checkpoint's manifest, by key. There are none if it cannot be read, which a load then reports."""
+    try:
+        store, root = fsspec.core.url_to_fs(folder) if "://" in folder else (fsspec.filesystem("file"), folder)
+        manifest = json.loads(store.cat_file(f"{root.rstrip('/')}/te-manifest.json"))
+        return {key: manifest["arrays"][value["tensor"]]["shape"] for key, value in manifest["model"].items()}
+    except Exception:
+        return {}
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     """A resumed run ends where an unbroken one with the same command would, or it is refused.
@@ -48,7 +60,7 @@ class Checkpoints:
         extra = {"format": _FORMAT, "flags": self.flags, "position": tuple(position), "dense": dense.state_dict()}
         try:
             te.save(model, self.folder, extra)  # the tables' slots and rates are part of the model
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second is another rank's failure
             raise UserError(f"Cannot save to {self.folder}: {error}") from error
         print(f"Saved step {position.step} to {self.folder}.")
 
@@ -58,7 +70,9 @@ class Checkpoints:
             extra = te.load(model, self.folder)
         except FileNotFoundError:
             return
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ImportError, RuntimeError) as error:
+            raise UserError(f"Cannot read {self.folder}: {error}") from error
+        except ValueError as error:
             raise self._refusal(str(error).rstrip(".")) from error
         if not isinstance(extra, dict) or extra.get("format") != _FORMAT:
             raise self._refusal("another program, or a later release of this one, wrote it")

@@ -1,4 +1,4 @@
-"""The flags that both scripts take, and how they end."""
+"""The flags that all the training scripts take, and how they end."""
 
 import io
 import math
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from absl import app, flags
 
+from training import ranks
 from training.checkpoints import Checkpoints
 from training.errors import UserError
 
@@ -41,6 +42,7 @@ def run(main: Callable[[], None], lists: Sequence[flags.FlagHolder] = ()) -> Non
         if argv[1:]:
             raise app.UsageError(f"Unexpected argument {argv[1]!r}. See --help.")
         main()
+        ranks.disconnect()
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # progress reaches a log file at once

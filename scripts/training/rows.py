@@ -10,6 +10,7 @@ import numpy as np
 
 # Columns by name, with one sample per row. Integer columns are ids, and stay on the host. The others are float32.
 Rows = dict[str, np.ndarray]
+Block = Callable[[], Rows]  # samples that are read, but not yet parsed
 
 ABSENT = -1  # the id that pads a bag or a batch
 THREADS = min(os.cpu_count() or 1, 8)

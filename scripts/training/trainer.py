@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import torch_tpu_embed as te
 from training.checkpoints import Checkpoints, Position, positions
 from training.errors import UserError
-from training.rows import Rows, count, map_ahead, pad
+from training.rows import Rows, count, map_ahead
 from training.runtime import Runtime
 
 DIVERGED = "Training has diverged. Start again with a lower --learning_rate."
@@ -35,12 +36,26 @@ class Model(nn.Module):
         raise NotImplementedError
 
 
+class _Loss(nn.Module):
+    """This rank's part of a batch's mean loss. It is a module, since DDP sees only what `forward` computes."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: te.Batch, values: dict[str, Tensor]) -> Tensor:
+        return (self.model.losses(ids, values) * values["weight"]).sum()  # padding has no weight
+
+
 class Trainer:
     """Runs a model on batches of at most `batch_size` samples. Short ones are padded, so they compile nothing."""
 
     def __init__(self, model: Model, dense: torch.optim.Optimizer, runtime: Runtime, batch_size: int) -> None:
         self.model, self.dense, self.runtime, self.batch_size = model, dense, runtime, batch_size
         self.optimizer = te.EmbeddingOptimizer(model, dense=dense)
+        self._loss: nn.Module = _Loss(model)
+        if runtime.group is not None:
+            self._loss = DistributedDataParallel(self._loss, process_group=runtime.group)
 
     def fit(self, batches: Iterable[Rows], log_every: int, checkpoints: Checkpoints | None = None) -> None:
         """Takes one step for each batch, except those that `checkpoints` has already seen."""
@@ -49,7 +64,7 @@ class Trainer:
             checkpoints.resume(self.model, self.dense, stream)
         self.runtime.end_step()
         self.model.train()
-        progress, unsaved = _Progress(), None
+        progress, unsaved = _Progress(self.runtime), None
         for position, rows, ids in map_ahead(lambda item: (*item, self._prepare(item[1])), stream):
             progress.add(position.step, self._step(rows, ids), count(rows))
             unsaved = position
@@ -74,20 +89,22 @@ class Trainer:
             yield rows, predictions
 
     def _step(self, rows: Rows, ids: te.Batch) -> Tensor:
-        values = self._upload({**rows, "share": np.full(count(rows), 1 / count(rows), np.float32)})
-        loss = (self.model.losses(ids, values) * values["share"]).sum()  # the mean, without the padding
-        loss.backward()
+        loss = self._loss(ids, self._upload({**rows, "weight": np.full(count(rows), 1 / count(rows), np.float32)}))
+        # DDP and the tables average the ranks' gradients, but the parts of the loss add up.
+        (loss if self.runtime.group is None else loss * self.runtime.ranks.size).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.runtime.end_step()
         return loss.detach()
 
     def _prepare(self, rows: Rows) -> te.Batch:
-        return self.model.embedding.prepare(self.model.features(pad(rows, self.batch_size)))
+        return self.model.embedding.prepare(self.model.features(self.runtime.share(rows, self.batch_size)))
 
     def _upload(self, rows: Rows) -> dict[str, Tensor]:
         floats = {name: column for name, column in rows.items() if column.dtype.kind == "f"}
-        return {name: self.runtime.upload(column) for name, column in pad(floats, self.batch_size).items()}
+        return {
+            name: self.runtime.upload(column) for name, column in self.runtime.share(floats, self.batch_size).items()
+        }
 
     def _save(self, checkpoints: Checkpoints, position: Position, progress: "_Progress") -> None:
         progress.report()  # which raises before a diverged model can replace a good one
@@ -97,7 +114,8 @@ class Trainer:
 class _Progress:
     """Losses wait on the device until they are reported, so that the host can trace ahead of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._losses: list[Tensor] = []
         self._step, self._samples, self._since = 0, 0, time.perf_counter()
 
@@ -108,7 +126,7 @@ class _Progress:
     def report(self) -> None:
         if not self._losses:
             return
-        loss = sum(loss.cpu().item() for loss in self._losses) / len(self._losses)
+        loss = self._runtime.total(sum(loss.cpu().item() for loss in self._losses)) / len(self._losses)
         if not math.isfinite(loss):
             raise UserError(f"The loss is {loss} by step {self._step}. {DIVERGED}")
         now = time.perf_counter()

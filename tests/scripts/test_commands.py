@@ -1,14 +1,20 @@
 """The scripts as people run them."""
 
+import dataclasses
 import gzip
 import re
 import sys
 
 import pytest
+import torch
+from dlrm.model import DLRM
+from dlrm.sizes import SMALL
 from training import runtime
 from training.errors import UserError
 
-from tests.scripts.support import HEADER, cells, clicks, launch, run, score, text
+import torch_tpu_embed as te
+from tests.checkpoint.support import assert_same, snapshot
+from tests.scripts.support import HEADER, TINY, batches, cells, clicks, launch, run, score, text
 
 QUICK = ["--device=cpu", "--max_rows=1000"]
 
@@ -20,6 +26,7 @@ def test_movielens_beats_svd_plus_plus_with_no_flags():
     assert score(lines, "test RMSE") <= 0.889
 
 
+@pytest.mark.exhaustive
 def test_movielens_resumes_into_a_longer_run(tmp_path):
     flags = ["train_movielens.py", "--device=cpu", "--validate"]
     run(*flags, "--epochs=1", "--checkpoint_dir", tmp_path)
@@ -43,6 +50,45 @@ def test_dlrm_killed_and_resumed_ends_at_the_same_auc(tmp_path, flags):
     assert process.returncode < 0
     resumed = run("train_dlrm.py", *flags)
     assert resumed[2].startswith("Resuming after step") and resumed[-1] == unbroken[-1]
+
+
+@pytest.mark.exhaustive
+def test_dlrm_refuses_to_resume_with_other_keys(tmp_path):
+    flags = ["train_dlrm.py", *QUICK, "--planted_rows=1000", "--checkpoint_dir", tmp_path]
+    run(*flags)
+    assert "was saved with keys=None" in run(*flags, "--keys=vocabulary", status=1)[-1]
+
+
+def test_dlrm_with_vocabularies_gives_each_category_a_row():
+    model = DLRM(dataclasses.replace(TINY, has_vocabularies=True), torch.device("cpu"))
+    rows = next(iter(batches(100)))
+    model.embedding(model.features(rows))
+    assert model.embedding.tables["C1"].keys().tolist() == sorted(set(rows["categories"][:, 0].tolist()))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_the_benchmark_of_keys_runs():
+    lines = run("benchmark_keys.py", "--capacity=2000", "--steps=1", "--measures=plain,patterns,map,drift")
+    assert len(lines) == 9 and all(line.endswith((", met |", ", missed |")) for line in lines[2:])
+
+
+@pytest.mark.exhaustive
+def test_dlrm_with_vocabularies_killed_and_resumed_ends_with_the_same_keys_and_weights(tmp_path):
+    def tables(folder):
+        model = DLRM(dataclasses.replace(SMALL.capped(1000), has_vocabularies=True), torch.device("cpu"))
+        te.load(model, folder)
+        return snapshot(model)
+
+    flags = ["train_dlrm.py", *QUICK, "--keys=vocabulary", "--planted_rows=30000", "--checkpoint_dir"]
+    assert score(run(*flags, tmp_path / "unbroken"), "test AUC") > 0.70
+    with launch(*flags, tmp_path / "killed", "--checkpoint_every=10") as process:
+        next(line for line in process.stdout if line.startswith("Saved"))
+        process.kill()
+    assert process.returncode < 0
+    assert run(*flags, tmp_path / "killed")[2].startswith("Resuming after step")
+    assert_same(unbroken := tables(tmp_path / "unbroken"), tables(tmp_path / "killed"))
+    assert unbroken["embedding.tables.C1.vocabulary_last_seen"].min() > 10  # It has evicted all of its first keys.
 
 
 def test_dlrm_trains_alike_on_one_csv_and_on_compressed_days(tmp_path):

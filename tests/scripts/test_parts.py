@@ -1,5 +1,6 @@
 """Batching, the data threads, AUC and the rating features, each against a plain reference."""
 
+import hashlib
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from dlrm import planted
 from dlrm.auc import auc
 from dlrm.hashing import mix
+from dlrm.sizes import MLPERF
 from hypothesis import given
 from hypothesis import strategies as st
 from movielens import ratings
@@ -62,6 +64,16 @@ def test_more_planted_rows_only_add_to_the_end():
     short, long = (join(list(planted.read(samples, seed=1))) for samples in (100, 9000))
     assert len(long["label"]) == 9000
     assert all(np.array_equal(short[name], long[name][:100]) for name in short)
+
+
+def test_planted_categories_are_those_of_the_first_release():
+    """Its checkpoints resume only on the same samples."""
+    categories = join(list(planted.read(9000, seed=0)))["categories"]
+    assert hashlib.sha256(categories.tobytes()).hexdigest().startswith("f25582b99a1809bf")
+
+
+def test_mlperf_has_the_rows_and_ids_of_the_reference():
+    assert (sum(MLPERF.rows), sum(MLPERF.bags)) == (204_184_588, 214)
 
 
 def test_a_history_holds_only_earlier_training_ratings_of_its_user():

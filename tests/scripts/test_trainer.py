@@ -8,40 +8,20 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from dlrm import planted
 from dlrm.auc import auc
-from dlrm.model import DLRM, EPSILON, TABLES
+from dlrm.model import EPSILON, TABLES, resumed_sizes
 from dlrm.sizes import SMALL
 from movielens import ratings
 from movielens.model import RatingModel
 from torch import nn
 from training import runtime
-from training.checkpoints import Checkpoints
+from training.checkpoints import Checkpoints, saved_shapes
 from training.errors import UserError
-from training.rows import in_batches, split
 from training.trainer import Trainer
 
 import torch_tpu_embed as te
+from tests.scripts.support import TINY, batches, dlrm_trainer, logits
 from tests.support.devices import Counters, run_child
-
-TINY = dataclasses.replace(
-    SMALL.capped(300), bags=(1,) * 24 + (3, 3), bottom=(8, 4), cross_layers=1, top=(8, 1), batch_size=32
-)
-
-
-def dlrm_trainer(sizes=TINY, device="cpu", shard=False):
-    where = runtime.start(device, shard=shard)
-    torch.manual_seed(0)
-    model = DLRM(sizes, where.device, where.mesh)
-    return Trainer(model, model.dense_optimizer(), where, sizes.batch_size)
-
-
-def batches(samples, size=TINY.batch_size, *, seed=0, held_out=False):
-    return in_batches(split(planted.read(samples, seed), held_out=held_out), size)
-
-
-def logits(trainer):
-    return np.concatenate([logits for _, logits in trainer.predict(batches(500, held_out=True))])
 
 
 class StockEmbedding(nn.ModuleDict):
@@ -71,7 +51,15 @@ def fit_stock(twin, training):
         optimizer.step()
 
 
-@pytest.mark.parametrize("samples", [60_000, pytest.param(400_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("device", "samples"),
+    [
+        ("cpu", 60_000),
+        pytest.param("cpu", 400_000, marks=pytest.mark.exhaustive),
+        pytest.param("xla", 60_000, marks=[pytest.mark.xla, pytest.mark.exhaustive]),
+        pytest.param("xla", 400_000, marks=[pytest.mark.xla, pytest.mark.exhaustive]),
+    ],
+)
 def test_auc_is_above_070_and_that_of_torch_nn(device, samples):
     trainer, size = dlrm_trainer(SMALL, device), SMALL.batch_size
     twin = stock_twin(dlrm_trainer(SMALL).model)
@@ -151,6 +139,18 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, device, capsys):
         resumed.fit(batches(200), 1, checkpoints)
         assert f"Resuming after step {step}," in capsys.readouterr().out
         np.testing.assert_array_equal(logits(resumed), logits(unbroken))
+
+
+@pytest.mark.parametrize("form", ["{}/a[1]::b", "file://{}/run/"])
+def test_a_run_keeps_the_table_sizes_that_it_began_with(form, tmp_path, capsys):
+    folder, older = form.format(tmp_path), dataclasses.replace(TINY, rows=(300, 77, *TINY.rows[2:]))
+    assert resumed_sizes(TINY, saved_shapes(folder)) == TINY
+    dlrm_trainer(older).fit(islice(batches(200), 2), 9, Checkpoints(folder, 9, {}))
+    assert resumed_sizes(TINY, saved_shapes(folder)) == older
+    dlrm_trainer(older).fit(batches(200), 9, Checkpoints(folder, 9, {}))
+    assert "Resuming after step 2," in capsys.readouterr().out
+    for other in (TINY.capped(200), dataclasses.replace(TINY, bottom=(8, 2))):  # which the load then refuses
+        assert resumed_sizes(other, saved_shapes(folder)) == other
 
 
 def one_label_flipped():
