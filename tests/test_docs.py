@@ -17,20 +17,27 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def examples(page):
     """Blocks fenced as `py` show other libraries' code, and are not run."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def case(page):
-    compiles = re.search("preflight|sparsecore", examples(page))
-    return pytest.param(page, id=page.name, marks=pytest.mark.tpu_compiler if compiles else pytest.mark.xla)
+def cases(page):
+    """A page's examples as one program. Those that call the TPU compiler join a second, which may be skipped."""
+    blocks = examples(page)
+    ordinary = [block for block in blocks if "preflight(" not in block]
+    if ordinary:
+        yield pytest.param(ordinary, id=page.name, marks=pytest.mark.xla)
+    if ordinary != blocks:
+        yield pytest.param(blocks, id=f"{page.name}-compiled", marks=pytest.mark.tpu_compiler)
 
 
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
-def test_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text(examples(page))
+@pytest.mark.parametrize("blocks", [case for page in PAGES for case in cases(page)])
+def test_examples_run(blocks, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(blocks))
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
+    has_tests = any("\ndef test_" in block for block in blocks)
+    command = [sys.executable, *["-m", "pytest"] * has_tests, "example.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
