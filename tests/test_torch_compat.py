@@ -37,9 +37,12 @@ def test_a_write_counter_follows_a_tensor_and_holds_no_memory():
 
 
 def test_only_a_tensor_that_lost_its_memory_is_freed():
-    freed, seen = torch.ones(3)[1:], []
-    freed.untyped_storage().resize_(0)
-    assert compat.is_freed(freed)
+    seen = []
+    for view, needed in [(torch.ones(3)[1:], 12), (torch.ones(4, 6).T[1:4:2], 88), (torch.ones(()).expand(5, 2), 4)]:
+        for size in (needed, needed - 1, 0):
+            view.untyped_storage().resize_(size)
+            freed = compat.is_freed(view)  # A failed assertion would print the tensor, and crash.
+            assert freed == (size < needed)
     sound = [torch.ones(3), torch.ones(0), torch.ones(3).to_sparse(), torch.ones(3, device="meta")]
     assert not any(map(compat.is_freed, [*sound, torch._efficientzerotensor(3)]))
     torch.vmap(lambda x: seen.append(compat.is_freed(x)) or x)(torch.ones(2, 3))

@@ -5,6 +5,7 @@ The members that torch means subclasses of `nn.Module` to use, such as `_paramet
 
 import datetime
 import functools
+import operator
 import sys
 import traceback
 import weakref
@@ -143,10 +144,13 @@ def write_counter(tensor: Tensor) -> Tensor:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether a plain CPU tensor has elements but its storage was resized to nothing. Most ops crash on one."""
+    """Whether a plain CPU tensor's storage was resized to end before its last element. Most ops crash on one."""
     if type(tensor) is not Tensor or not tensor.is_cpu or not torch._C._has_storage(tensor):
         return False
-    return not tensor.untyped_storage().nbytes() and tensor.numel() > 0 and not tensor._is_zerotensor()
+    strides = tensor.stride()
+    last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    is_short = tensor.untyped_storage().nbytes() < (last + 1) * tensor.element_size()
+    return is_short and tensor.numel() > 0 and not tensor._is_zerotensor()
 
 
 def raw_coo_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -106,13 +106,14 @@ def test_a_gradient_may_have_any_layout(layout, bag_size):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("route", ["backward", "apply_gradients", "no rule"])
-def test_a_gradient_whose_memory_was_freed_is_refused(route, dtype):
+@pytest.mark.parametrize("kept_elements", [0, 11])
+def test_a_gradient_whose_memory_was_freed_is_refused(route, dtype, kept_elements):
     model = make(None if route == "no rule" else te.SGD(1.0), 4, [10], dtype=dtype)
     optimizer = te.EmbeddingOptimizer(model) if route == "backward" else None
     ids, before = [torch.tensor([1, 2])] * 2, {name: one.clone() for name, one in model.state_dict().items()}
     gradients = [torch.ones(2, 4, dtype=dtype), torch.ones(3, 4, dtype=dtype)[1:]]
-    gradients[1].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match=r"gradient of shape \[2, 4\] has no memory"):
+    gradients[1].untyped_storage().resize_(kept_elements * dtype.itemsize)
+    with pytest.raises(RuntimeError, match=r"gradient of shape \[2, 4\] has lost its memory"):
         if route == "apply_gradients":
             model.enqueue(ids)
             model.dequeue()

@@ -291,7 +291,7 @@ class Binding:
         for feature, gradient in zip(self.inputs.features, gradients):
             if gradient is not None and _torch_compat.is_freed(gradient):
                 raise RuntimeError(
-                    f"{feature.subject}: its gradient of shape {list(gradient.shape)} has no memory, as after "
+                    f"{feature.subject}: its gradient of shape {list(gradient.shape)} has lost its memory, as after "
                     "untyped_storage().resize_(0). Free it only after the table has received it."
                 )
 
