@@ -45,10 +45,17 @@ def by_pickle(old, new, folder):
     return pickle.loads(pickle.dumps(old))
 
 
+def by_pickle_between_state_dicts(old, new, folder):
+    te.EmbeddingOptimizer(new).load_state_dict(te.EmbeddingOptimizer(old).state_dict())
+    new = pickle.loads(pickle.dumps(new))
+    new.load_state_dict(old.state_dict())
+    return new
+
+
 @pytest.mark.parametrize(
     ("way", "device"),
     [
-        *((way, "cpu") for way in (by_checkpoint, by_state_dicts, by_pickle)),
+        *((way, "cpu") for way in (by_checkpoint, by_state_dicts, by_pickle, by_pickle_between_state_dicts)),
         pytest.param(by_checkpoint, "xla", marks=[pytest.mark.xla, pytest.mark.exhaustive]),
     ],
 )

@@ -355,6 +355,8 @@ def _pickled_table(table: Table) -> dict[str, Any]:
     saved = {"config": table.config, "parameter": table.parameter, "padding_ids": sorted(table.padding_ids)}
     if table.key_map and not table.parameter.is_meta:
         saved["vocabulary"] = [torch.from_numpy(array) for array in export(table.key_map)]
+        if early := table.key_map.early_slots:
+            saved["early_slots"] = torch.from_numpy(early[0]), early[1]
     if isinstance(table, RuleTable):
         saved["config"] = dataclasses.replace(table.config, dtype=table.parameter.dtype)
         saved["fields"] = table.rows.read_all(list(table.rows.fields))
@@ -368,6 +370,9 @@ def _restore_table(table: Table, saved: dict[str, Any]) -> None:
     table.padding_ids.update(saved["padding_ids"])
     if table.key_map and "vocabulary" in saved and not table.parameter.is_meta:
         Reload.of(table.key_map, KeyState(*(tensor.cpu().numpy() for tensor in saved["vocabulary"]))).apply()
+        if "early_slots" in saved:
+            keys, slots = saved["early_slots"]
+            table.key_map.early_slots = keys.cpu().numpy(), {name: slot.cpu() for name, slot in slots.items()}
     if isinstance(table, RuleTable):
         table.rate.group.update(saved["group"])
         table.rate.last_called = saved["last_called_rate"]
