@@ -70,6 +70,8 @@ AS_STOCK = [
     # Whatever needs no values
     "r = p.dtype, p.requires_grad, p.is_leaf, isinstance(p, nn.Parameter), p.data.dtype, g.dtype, g.is_sparse",
     "r = str(p.dtype), str(g.layout); repr(p), repr(g), hash(p), p.to(p.device), p.detach(), torch.zeros_like(p)",
+    "r = [view.grad_fn.next_functions[0][0].variable is p for view in (p.view_as(p), p.expand_as(p))]",
+    "r = torch.ones(p.numel()).view_as(p).isfinite().all()",
     "optimizer.zero_grad(); p.requires_grad_(False); backward()",
     "r = copy.deepcopy(model).state_dict(), pickle.loads(pickle.dumps((model, optimizer)))[0].state_dict()",
     "optimizer.zero_grad(); p.grad = torch.zeros_like(p); backward()",
@@ -116,6 +118,9 @@ TOLD = [
     "with torch.no_grad(): torch._foreach_mul_(ps, 0.5)",
     "with torch.no_grad(): torch.mul(torch.ones_like(p), 2, out=p)",
     "r = p.norm()",
+    "r = p.view_as(p).norm()",
+    "p.data.expand_as(p).mul_(2)",
+    "m._parameters['weight'] = nn.Parameter(m.weight.detach() * 2); backward()",
     "r = utils.get_total_norm(ps)",
     "r = p.detach().clone()",
     "r = p.detach().double()",

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _LINK = "_handle"
 _UNCHANGED = names("to type type_as cpu cuda float bfloat16 contiguous")  # These may return the tensor itself.
-_FOR_AUTOGRAD = names("view_as expand_as register_post_accumulate_grad_hook grad backward")
+_FOR_AUTOGRAD = names("register_post_accumulate_grad_hook grad backward")
+_VIEWS = names("view_as expand_as")  # Wrappers make these only to find the node that accumulates the gradient.
 
 
 def _untraced(function: Callable[..., Any]) -> Any:
@@ -39,7 +40,7 @@ def _plain_attribute(name: str) -> Any:
 
 
 class _Empty(Tensor):
-    """A handle, or what its `.data` and `detach()` give."""
+    """A handle, or what its `.data`, `detach()` and `view_as` give."""
 
     _handle: "weakref.ref[Handle]"  # An optimizer that holds the Parameter must not keep the table alive.
 
@@ -166,6 +167,12 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     tensor = next(arguments_of_type(_Empty, args, kwargs))
     if name == "detach":
         return tensor.detach()
+    if name in _VIEWS:
+        with without_subclass_overrides():
+            view = func(*args, **kwargs)
+        if tensor is args[0]:  # Otherwise it only gives the shape.
+            view.__class__, view._handle = _Empty, tensor._handle
+        return view
     if name not in _UNCHANGED:
         _warn(tensor, f"{name}()")
     with without_subclass_overrides():

@@ -255,6 +255,8 @@ def tensor_of(module: TableModule) -> Tensor:
         raise AttributeError(f"The weight of table {table.name!r} was deleted. Assign one to its module's .weight.")
     if module._parameters[HANDLE] is not (parameter := table.parameter):
         table.handle.warn_of_use("Putting another tensor in the handle's place, as functional_call does,")
+    if WEIGHT in module._parameters:
+        table.handle.warn_of_use('Setting _parameters["weight"]')
     table.copies.warn_if_written(is_lookup=True)
     return parameter
 
