@@ -224,3 +224,14 @@ def test_a_function_for_one_width_is_refused_by_other_tables():
 def test_bad_slots_are_refused(slots):
     with pytest.raises((ValueError, TypeError), match="slot"):
         te.CustomRule(lambda rows, slots, gradient, rate: (rows, slots), slots)
+
+
+def test_a_rule_that_makes_a_tensor_is_fused_under_another_default_device():
+    rule = te.CustomRule(lambda rows, slots, gradient, rate: (rows - torch.tensor(2.0) * gradient, slots))
+    table = te.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, optimizer=rule)
+    optimizer = te.EmbeddingOptimizer(table)
+    table(torch.tensor([1])).sum().backward()
+    with torch.device("meta"):
+        (figures,) = te.summary(table).tables.values()
+        optimizer.step()
+    assert figures["kernels"] == "fused" and table.weight[:, 0].tolist() == [0, -2, 0]

@@ -111,7 +111,7 @@ def sample_operands(formula: Formula, count: int, dim: int) -> list[Tensor]:
 def signature(formula: Formula, operands: Sequence[Tensor]) -> list[Any]:
     """What a step calls, with which numbers, and its results. It changes when the trace does, and costs much less."""
     gradient, rows, *slots, rate = operands
-    with torch.no_grad(), _Calls() as calls:
+    with torch.no_grad(), torch.device("cpu"), _Calls() as calls:
         rows, new_slots = formula.step(rows, tuple(slots), gradient, rate)
     return [*calls.made, *(tensor.detach().numpy().tobytes() for tensor in (rows, *new_slots))]
 
