@@ -45,6 +45,13 @@ def overwritten(x, w, y, m):
     return rows * x[m]
 
 
+def filled(x, w, y, m):
+    rows, out = x[m] * 2, x * 2
+    rows[:, 1:] = 0.5
+    out[m] = w[None, :1]
+    return rows, out, x[m].fill_(w[0, 0])
+
+
 # Each takes x [8, 4] and w [4, 4], which have gradients, classes y [8] and a mask m [8].
 COMMON = {
     "cross_entropy": lambda x, w, y, m: F.cross_entropy(x[m] @ w, y[m]),
@@ -97,6 +104,13 @@ MORE = {
     "indexed writes": written_at_indices,
     "in place": in_place,
     "overwritten": overwritten,
+    "short vectors": lambda x, w, y, m: F.cosine_similarity(x[m], x[m] @ w, eps=2.0),
+    "long scatter": lambda x, w, y, m: w[0].scatter(0, y[m], 1.0),
+    "fills": filled,
+    "broadcast mask": lambda x, w, y, m: (x[m].masked_select(y[m, None] > 1), x[m, :1].masked_select(x[m] > 0)),
+    "odd dims": lambda x, w, y, m: (x[m, :1].squeeze(axis=1), (x[m] > 0).any(dim=()), x[m, :0].flatten()),
+    "index of rank 0": lambda x, w, y, m: torch.cat([x[m], w]).index_select(0, y[0]),
+    "logsumexp of integers": lambda x, w, y, m: (x[m] * 2, y[m].logsumexp(0)),
     "cat with nothing": lambda x, w, y, m: torch.cat([x.new_empty(0), x[m]]),
 }
 FUNCTIONS = COMMON | MORE
@@ -148,6 +162,16 @@ def test_twenty_masks_stay_on_the_device_and_stop_compiling(name):
     with xla_activity() as later:
         check_masks(FUNCTIONS[name], "xla", all_masks[2:])
     assert (first.fallbacks, later.fallbacks, later.compiles) == ([], [], 0)
+
+
+@pytest.mark.xla
+def test_a_scatter_may_have_more_padding_than_its_target_has_rows():
+    check_masks(FUNCTIONS["long scatter"], "xla", masks()[:1])
+
+
+def test_targets_that_were_not_selected_are_pointed_out():
+    with pytest.raises(NotImplementedError, match="the 3 rows of another argument: select from both"):
+        shape_checked(lambda x, y: F.cross_entropy(x[y > 0], y))(torch.ones(3, 2), torch.tensor([0, 1, 1]))
 
 
 def test_dropout_has_its_rate_and_scale(device):

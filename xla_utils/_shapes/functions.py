@@ -61,7 +61,10 @@ def _is_elementwise(name: str) -> bool:
 
 def _size(name: str, func: Function, input: Padded, dim: int | None = None) -> int:
     if dim is None or dim in (0, -input.rows.dim()):
-        refuse(name, "on a size that only the device knows (write -1, or mask.sum() for it as a tensor)")
+        refuse(
+            name,
+            "on a size that only the device knows (write -1, mask.sum() for it as a tensor, or size(1) for another)",
+        )
     return input.rows.size(dim)
 
 
@@ -74,8 +77,9 @@ def _to(name: str, func: Function, input: torch.Tensor, *args: Any, **kwargs: An
     return input if rows is input.rows else input.with_rows(rows)
 
 
-def _squeeze(name: str, func: Function, input: Padded, dim: Any = None) -> Padded:
+def _squeeze(name: str, func: Function, input: Padded, dim: Any = None, axis: Any = None) -> Padded:
     """A trace assumes two rows or more, but with one row, eager PyTorch would drop the first dimension too."""
+    dim = axis if dim is None else dim
     dims = dim if isinstance(dim, tuple | list) else [dim]
     if any(one in (None, 0, -input.rows.dim()) for one in dims):
         refuse(name, "of a dimension whose size depends on data (name another dimension)")
@@ -101,6 +105,18 @@ def _binary_cross_entropy(name: str, func: Function, input: torch.Tensor, target
         return call_traced(name, func, (input, target), options)
     losses = call_traced(name, func, (input, target), {"reduction": "none"})
     return _reduced(name, elementwise(name, torch.mul, (losses, options["weight"]), {}), options["reduction"])
+
+
+def _cosine_similarity(x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
+    """PyTorch raises a norm to `eps` under `no_grad`, which a trace does not record."""
+
+    def unit(x: torch.Tensor) -> torch.Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    dtype = F.cosine_similarity(x1, x2, dim, eps).dtype  # this also checks the arguments
+    x1, x2 = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (unit(x1) * unit(x2)).sum(dim)
 
 
 def _has_plain_reduction(options: dict[str, Any]) -> bool:
@@ -133,6 +149,7 @@ _FUNCTIONS: dict[str, Function] = {
     "__getitem__": lambda name, func, *args: selection.getitem(*args),
     "batch_norm": _batch_norm,
     "binary_cross_entropy": _binary_cross_entropy,
+    "cosine_similarity": lambda name, func, *args, **kwargs: call_traced(name, _cosine_similarity, args, kwargs),
     "cross_entropy": _cross_entropy,
     "squeeze": _squeeze,
 }

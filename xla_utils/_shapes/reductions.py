@@ -68,6 +68,10 @@ def _norm(call: Call) -> Any:
     return _reduce(call, math.inf if order < 0 else 0)
 
 
+def _logsumexp(call: Call) -> torch.Tensor:
+    return call.run(call.input.with_rows(call.input.rows.to(call.example.dtype)).filled(-math.inf), dim=call.dims())
+
+
 def _scan(padding: float) -> Rule:
     """Padding comes last in a scan, and has no weight in a softmax."""
     return lambda call: call.input.with_rows(call.run(call.input.filled(padding)))
@@ -93,7 +97,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["cumsum", "cumprod"], _scan(1)),
     **dict.fromkeys(["_softmax", "_log_softmax"], _scan(-math.inf)),
     "linalg_vector_norm": _norm,
-    "logsumexp": _with_padding(-math.inf),
+    "logsumexp": _logsumexp,
     "mean": _mean,
     "sort": _sort,
     "topk": _topk,

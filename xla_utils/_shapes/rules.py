@@ -107,12 +107,13 @@ def general_rule(call: Call) -> Rule | None:
     names_dims = not call.arguments.keys().isdisjoint(_DIM_ARGUMENTS) and call.name not in _OTHER_USES_OF_DIM
     if names_dims and call.padded_names() and 0 not in call.dims():
         return _along_other_dims
+    if call.name in ("any", "all") and call.arguments.get("dim") == []:  # to these alone, it means no dimension
+        return lambda call: call.input.with_rows((call.input.rows != 0).to(call.example.dtype))
     return None
 
 
 def elementwise(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if name.rstrip("_") == "masked_fill":
-        func = _masked_fill
+    func = _FILLS.get(name.rstrip("_"), func)
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     rank = max(rows_of(tensor).dim() for tensor in tensors)
@@ -145,6 +146,17 @@ def _masked_fill(*args: Any, **kwargs: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor) and value.requires_grad:
         return torch.where(mask, value.to(input), input)
     return input.masked_fill(mask, value)
+
+
+def _fill(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Likewise. torch-xla would also read a tensor's value on the host."""
+    input, value = (*args, *kwargs.values())
+    if isinstance(value, torch.Tensor):
+        return value.to(input).expand_as(input).clone()
+    return input.clone().fill_(value)
+
+
+_FILLS = {"masked_fill": _masked_fill, "fill": _fill}
 
 
 def _elementwise(call: Call) -> Any:
@@ -228,6 +240,11 @@ def _index(call: Call) -> Any:
     return selection.getitem(call.input, tuple(indices))
 
 
+def _index_select(call: Call) -> Any:
+    index = call.arguments["index"]
+    return selection.take(call.input, [index if rows_of(index).dim() else index[None]], allow_negative=False)
+
+
 def _gather(call: Call) -> Any:
     source, index = as_padded(call.input), call.arguments["index"]
     rows = source.rows.gather(0, selection.checked_index(index, source.count, source.rows, False).long())
@@ -242,7 +259,9 @@ def _view(call: Call) -> Padded:
         refuse(call.name, "as another dtype")
     if before == after and call.example.dim():
         return source.with_rows(source.rows.reshape(len(source.rows), *tail))
-    if not call.example.dim() or not before or not after:
+    if call.example.dim() and after and not before:
+        return as_padded(source.rows.reshape(0, *tail))
+    if not call.example.dim() or not after:
         refuse(call.name, "to this shape")
     if before % after == 0:
         return Padded.of(source.rows.reshape(-1, *tail), source.count * (before // after))
@@ -336,7 +355,7 @@ RULES: dict[str, Rule] = {
     "expand": _expand,
     "gather": _gather,
     "index": _index,
-    "index_select": lambda call: selection.take(call.input, [call.arguments["index"]], allow_negative=False),
+    "index_select": _index_select,
     "native_layer_norm": _layer_norm,
     "slice": _slice,
     "sym_numel": lambda call: Size(call.input.count * call.input.rows[0].numel(), call.input.rows.numel()),

@@ -71,7 +71,16 @@ def masked_select(input: torch.Tensor, mask: torch.Tensor) -> Padded:
         input, mask = torch.broadcast_tensors(input, mask)
     elif rows_of(input).dim() != rows_of(mask).dim():
         refuse("masked_select", "with a mask of another rank than its input")
+    else:
+        operands = input, mask
+        tail = torch.broadcast_shapes(*(rows_of(operand).shape[1:] for operand in operands))
+        input, mask = (_expand_tail(operand, tail) for operand in operands)
     return _select_rows(input, mask)
+
+
+def _expand_tail(tensor: torch.Tensor, tail: Sequence[int]) -> torch.Tensor:
+    rows = rows_of(tensor).expand(-1, *tail)
+    return tensor.with_rows(rows) if isinstance(tensor, Padded) else rows
 
 
 def _select_rows(source: torch.Tensor, mask: torch.Tensor) -> Padded:

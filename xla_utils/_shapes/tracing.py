@@ -111,14 +111,23 @@ def _trace(
         ]
         try:
             trace = _record(functools.partial(_call, func, structure, leaves), tensors)
-        except GuardOnDataDependentSymNode:
-            return "it branches on that size"
+        except GuardOnDataDependentSymNode as error:
+            return _describe_branch(error.cond, operands)
         except (RuntimeError, AssertionError) as error:
             return str(error).partition("\n")[0][:200]
     asserts = [entry.expr for entries in shapes.deferred_runtime_asserts.values() for entry in entries]
     if any(not condition.free_symbols <= set(symbols) for condition in asserts):
         return "it makes a further size that depends on data"
     return dataclasses.replace(trace, symbols=symbols, conditions=asserts)
+
+
+def _describe_branch(condition: Any, operands: list[Operand]) -> str:
+    """The usual cause is a loss whose scores are selected, and whose targets are not."""
+    for shape, _, count in operands:
+        is_equality = getattr(condition, "rel_op", None) in ("==", "!=")
+        if is_equality and count is None and shape and shape[0] in condition.args:
+            return f"it compares that size with the {shape[0]} rows of another argument: select from both alike"
+    return "it branches on that size"
 
 
 def _call(func: Callable[..., Any], structure: pytree.TreeSpec, leaves: tuple[Any, ...], *tensors: Any) -> Any:

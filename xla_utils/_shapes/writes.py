@@ -36,6 +36,8 @@ def _spread_out(value: Any, flags: torch.Tensor, tail: torch.Size, like: torch.T
     """`value`, with a row of it at each true flag."""
     if not isinstance(value, torch.Tensor):
         return torch.as_tensor(value, dtype=like.dtype, device=like.device).expand(like.shape)
+    while not isinstance(value, Padded) and value.dim() > len(tail) + 1 and len(value) == 1:
+        value = value[0]
     rows = rows_of(value)
     if not isinstance(value, Padded) and (rows.dim() <= len(tail) or len(rows) == 1):
         return rows.to(like).expand(1, *tail)[0]
@@ -47,10 +49,11 @@ def _spread_out(value: Any, flags: torch.Tensor, tail: torch.Size, like: torch.T
     return source.rows.to(like).index_select(0, order).expand(-1, *tail).reshape(like.shape)
 
 
-def _with_spare_row(target: torch.Tensor) -> tuple[Padded, torch.Tensor]:
-    """The target, and its rows followed by one that padding is written to."""
+def _with_spare_row(target: torch.Tensor, at_least: int = 0) -> tuple[Padded, torch.Tensor]:
+    """The target, and its rows followed by one that padding is written to, or more to have `at_least` in all."""
     padded = as_padded(target)
-    return padded, torch.cat([padded.rows, padded.rows.new_ones(1, *padded.rows.shape[1:])])
+    spare = padded.rows.new_ones(max(at_least - len(padded.rows), 1), *padded.rows.shape[1:])
+    return padded, torch.cat([padded.rows, spare])
 
 
 def _without_spare_row(target: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -69,7 +72,8 @@ def _scatter(call: Call) -> torch.Tensor:
     if not rows_of(call.arguments["index"]).dim():
         refuse(call.name, "with an index of rank 0")
     index, *values = align(call.name, [call.arguments[key] for key in ("index", *sources)])
-    target, rows = _with_spare_row(call.input)
+    # torch-xla cannot scatter a number through an index that is longer than the target, as these do or their gradients.
+    target, rows = _with_spare_row(call.input, len(index.rows) if call.name in ("scatter", "scatter_reduce") else 0)
     destinations = _destinations(index, target, call.name == "index_fill")
     changes = {key: value.filled(1) for key, value in zip(sources, values)}
     return _without_spare_row(call.input, call.run(rows, index=destinations, **changes))
