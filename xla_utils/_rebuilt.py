@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from xla_utils._fixed_sizes import warn_of_other_sizes
 from xla_utils._graph import all_nodes, named_arguments, op_name, state_of
 
 _MODE_ARGUMENTS = ("train", "training", "use_input_stats")
@@ -24,6 +25,12 @@ class Rebuilt(fx.GraphModule):
     def __init__(self, source: nn.Module, graph: fx.Graph) -> None:
         super().__init__(source, graph)
         self._keep_keys_of(source)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A pruned graph has lost the check of its inputs that torch.export gave it."""
+        if not torch.compiler.is_dynamo_compiling():
+            warn_of_other_sizes(self.graph, args, stacklevel=5)
+        return super().__call__(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rebuilt":
         duplicate = super().__deepcopy__(memo)

@@ -69,6 +69,14 @@ def test_a_graph_exported_for_one_sample_does_not_reuse_that_sample():
     assert_close(export_outputs(support.trace("export", function, x[:1]), x, batch_sizes=[4])(x), (x * 2,))
 
 
+def test_a_batch_size_that_the_graph_holds_as_a_negative_number_is_seen():
+    def function(x):
+        return torch.cat([x, x * 2]).roll(-len(x), 0).chunk(2)[0]
+
+    x = torch.randn(3, 2)
+    assert_close(export_outputs(support.trace("export", function, x[:2]), x, batch_sizes=[3])(x), (x * 2,))
+
+
 def test_a_graph_of_one_batch_size_divides_integers_exactly_at_others():
     def function(n):
         return n.view(len(n), -1) // 1000003, torch.full((3,), -(2**50)) // n

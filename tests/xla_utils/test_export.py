@@ -234,3 +234,44 @@ def test_a_failed_save_keeps_the_earlier_bundle(scorer, bundle, monkeypatch):
         scorer.save(bundle.parent)
     assert list(bundle.parent.iterdir()) == [bundle]
     check_scorer(Exported.load(bundle.parent))
+
+
+def test_an_example_of_another_size_than_the_graph_holds_warns():
+    with pytest.warns(UserWarning, match="fixed axis 0 of input '.*' at 2"):
+        export_outputs(trace("export", lambda x: x.view(len(x), -1), torch.ones(2, 3)), torch.ones(4, 3))
+
+
+def test_operands_are_promoted_as_in_pytorch():
+    def function(ids, x, scale):
+        mixed = ids.clamp(min=0.5), ids % 2.5, 1.0 - ids, 3 - ids.to(torch.uint8), (ids > 0).exp(), x + scale
+        return *mixed, ids.mean(0, dtype=torch.float32), torch.where(ids > 0, ids, 0.5)
+
+    inputs = torch.arange(-2, 4), torch.randn(6).bfloat16(), torch.tensor(1.5)
+    assert_close(export_outputs(trace("export", function, *inputs), *inputs)(*inputs), function(*inputs))
+
+
+def test_a_number_is_written_through_a_mask_or_a_long_index():
+    def function(x, ids):
+        out = x.clone()
+        out[x > 1] = 0.5
+        out[ids[:, 0] > 0] = 2.0
+        out[:, ids[0, :3] > 0] = -1.0
+        return out, x.scatter(1, ids, 7.0)
+
+    example, inputs = ((torch.randn(4, 3) + 1, torch.randint(3, (4, 5))) for _ in range(2))
+    assert_close(export_outputs(trace("export", function, *example), *example)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("tracer", ["symbolic", pytest.param("export", marks=pytest.mark.exhaustive)])
+def test_the_final_states_of_an_lstm_have_their_shape(tracer):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(2, 3)
+
+        def forward(self, x):
+            _, (hidden, cell) = self.lstm(x)
+            return hidden[-1], cell
+
+    model, x = Encoder(), torch.randn(2, 4, 2)
+    assert_close(export_outputs(trace(tracer, model, x), x)(x), model(x))

@@ -319,3 +319,13 @@ def test_random_cuts_of_traced_graphs(program, data):
 @given(support.programs, st.data())
 def test_random_cuts_of_exported_graphs(program, data):
     check_random_cut("export", program, data)
+
+
+@pytest.mark.filterwarnings("error:torch.export fixed")
+def test_a_size_that_the_graph_holds_as_a_number_cannot_change_unseen():
+    graph = trace("export", lambda x: (x.view(len(x), -1), x.softmax(1)), torch.ones(2, 3, 5))
+    flat, other = (prune(graph, Config(fetches=[Fetch("output", index)])) for index in range(2))
+    assert flat(torch.ones(2, 7, 5))[0].shape == (2, 35)
+    assert other(torch.ones(4, 3, 5))[0].shape == (4, 3, 5)
+    with pytest.warns(UserWarning, match="fixed axis 0 of input '.*' at 2"):
+        flat(torch.ones(4, 3, 5))

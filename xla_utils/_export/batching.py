@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from xla_utils._export.program import Input
-from xla_utils._graph import all_nodes, named_arguments, op_name
+from xla_utils._fixed_sizes import fixed_sizes
+from xla_utils._graph import named_arguments, op_name
 
 MAX_BATCH_SIZES = 64
 MAX_BATCH_SIZE = 2**24
@@ -50,22 +50,8 @@ def resized(batch: torch.Tensor, size: int) -> torch.Tensor:
 
 def traced_batch_size(pruned: fx.GraphModule) -> int | None:
     """The batch size that torch.export fixed, if the graph may hold it as a number, as in `view(8, -1)`."""
-    shapes = [getattr(node.meta.get("val"), "shape", ()) for node in pruned.graph.find_nodes(op="placeholder")]
-    size = next((shape[0] for shape in shapes if shape), None)
-    if not isinstance(size, int) or size == 0:
-        return None
-    for node in all_nodes(pruned):
-        name = op_name(node)
-        if isinstance(node.target, torch._ops.OpOverload):
-            arguments = named_arguments(node.target, node.args, node.kwargs)
-            sizes = [value for key, value in arguments.items() if not key.startswith("dim") and key != "alpha"]
-        else:
-            sizes = list(node.args) if name == "_vmap_increment_nesting" else []
-        if torch.Tag.pointwise not in getattr(node.target, "tags", ()) and any(
-            type(number) is int and number > 0 and number % size == 0 for number in pytree.tree_leaves(sizes)
-        ):
-            return size
-    return None
+    inputs = (node for node in pruned.graph.find_nodes(op="placeholder") if getattr(node.meta.get("val"), "shape", ()))
+    return next((fixed_sizes(node).get(0) for node in inputs), None)
 
 
 def in_groups(

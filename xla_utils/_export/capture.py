@@ -7,12 +7,14 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 
 from xla_utils import _xla
 from xla_utils._effects import Effects
 from xla_utils._export import batching
 from xla_utils._export.program import Code, Input, Program
 from xla_utils._export.tracer import Tracer
+from xla_utils._fixed_sizes import warn_of_other_sizes
 from xla_utils._graph import retarget
 from xla_utils._prune.prune import check_input, label_of
 from xla_utils._rebuilt import copy_weights
@@ -25,6 +27,7 @@ def capture(pruned: fx.GraphModule, example_inputs: Sequence[torch.Tensor], batc
     examples = [example.detach().to(_HOST, copy=True) for example in example_inputs]
     module, weights = _on_host(pruned), _Weights()
     if batch_sizes is None:
+        warn_of_other_sizes(pruned.graph, examples, stacklevel=4)
         codes = [_lower(_functionalize(module, examples), examples, weights, None)]
         return Program(_xla.version(), inputs, weights.by_name, codes)
 
@@ -36,6 +39,7 @@ def capture(pruned: fx.GraphModule, example_inputs: Sequence[torch.Tensor], batc
         traced_sizes = [fixed]
     else:  # it takes two sizes to tell the batch axis from another of the same length
         traced_sizes = batch_sizes if len(batch_sizes) > 1 else [batch_sizes[0], batch_sizes[0] + 1]
+    warn_of_other_sizes(pruned.graph, examples_of(traced_sizes[0]), stacklevel=4)
     programs = {size: _functionalize(module, examples_of(size)) for size in traced_sizes}
     batching.refuse_offsets(programs[traced_sizes[0]])
     batching.require_batch_axis({size: _fetches(program) for size, program in programs.items()})
@@ -123,7 +127,8 @@ def _functionalize(module: fx.GraphModule, examples: list[torch.Tensor]) -> Expo
     for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
         decompositions.pop(op, None)
     with torch.no_grad():
-        program = torch.export.export(module, tuple(examples), strict=False)
+        with _TrueStateShapes():
+            program = torch.export.export(module, tuple(examples), strict=False)
         _ignore_strides(program.graph_module)
         program = program.run_decompositions(decompositions)
 
@@ -148,6 +153,17 @@ def _functionalize(module: fx.GraphModule, examples: list[torch.Tensor]) -> Expo
         if not isinstance(fetch, torch.Tensor):
             raise ValueError(f"only tensors can be exported, but one of the fetches is {fetch!r}")
     return program
+
+
+class _TrueStateShapes(TorchFunctionMode):
+    """PyTorch's decomposition of an LSTM gives its final states a further axis, which the operator does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))
+        if func not in (torch.lstm, torch.ops.aten.lstm.input) or isinstance(args[1], torch.Tensor):
+            return results
+        output, *states = results
+        return output, *(state.reshape(initial.shape) for state, initial in zip(states, args[1]))
 
 
 def _ignore_strides(module: fx.GraphModule) -> None:

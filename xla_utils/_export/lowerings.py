@@ -82,6 +82,23 @@ def _cumsum(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return self.to(dtype or (torch.int64 if is_integral else self.dtype)).cumsum(dim)
 
 
+def _index_put(self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    """`x[mask] = number`, for which torch-xla would find the mask's positions on the host."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype != torch.bool or values.numel() != 1 or any(index is not None for index in skipped):
+        return NotImplemented
+    mask = mask.reshape(*mask.shape, *[1] * (self.dim() - len(skipped) - mask.dim()))
+    value = values.reshape(()).to(self.dtype)
+    return torch.where(mask, self + value if accumulate else value, self)
+
+
+def _scatter(self: Tensor, dim: int, index: Tensor, **source: Any) -> Any:
+    """torch-xla cannot scatter a number through an index that is longer than the target."""
+    if source.keys() != {"value"}:
+        return NotImplemented
+    return self.scatter(dim, index, self.new_full(index.shape, source["value"]))
+
+
 class _Quotient(torch.autograd.Function):
     """Exact division of integers, also under the `vmap` that maps a graph over groups of samples."""
 
@@ -111,7 +128,7 @@ def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
     return quotient - ((quotient * b != a) & ((a < 0) != (b < 0))).to(dtype)
 
 
-# Each takes the operator's arguments by their names in its schema.
+# Each takes the operator's arguments by their names in its schema. `NotImplemented` leaves it to torch-xla.
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "_embedding_bag": embedding_bag,
     "_embedding_bag_forward_only": embedding_bag,
@@ -120,6 +137,8 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "repeat_interleave": _repeat_interleave,
     "cumsum": _cumsum,
     "div": _divide,
+    "index_put": _index_put,
+    "scatter": _scatter,
     # torch-xla shifts by multiplying and dividing, which rounds negative and large numbers wrongly.
     "__lshift__": lambda self, other: torch.bitwise_left_shift(self, other),
     "__rshift__": lambda self, other: torch.bitwise_right_shift(self, other),

@@ -34,7 +34,8 @@ class Tracer(fx.Interpreter):
         retarget(node, self._device)
         name = op_name(node)
         if isinstance(node.target, torch._ops.OpOverload) and name:
-            return self._run_aten(node, node.target, name)
+            value, dtype = self._run_aten(node, node.target, name), _dtype_of(node)
+            return value.to(dtype) if dtype and isinstance(value, torch.Tensor) else value
         reads = _xla.host_reads()
         value = super().run_node(node)
         if node.op == "call_function" and name != "getitem" and _xla.host_reads() != reads:
@@ -53,11 +54,15 @@ class Tracer(fx.Interpreter):
         if name == "_assert_async":
             return self._require(arguments["self"] != 0, arguments.get("assert_msg", "an assert failed"))
         self._check_indices(node, name, arguments)
-        if name in LOWERINGS:
-            return LOWERINGS[name](**arguments)
+        if name in LOWERINGS and (value := LOWERINGS[name](**arguments)) is not NotImplemented:
+            return value
         if op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default):
             _spell_out_dims(node, arguments["self"].dim())
-        return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        dtype = _dtype_of(node)
+        if (torch.Tag.pointwise in op.tags or name == "mean") and dtype and dtype != torch.bool:
+            return op(*_promoted(op, args, dtype, self._device), **kwargs)
+        return op(*args, **kwargs)
 
     def _check_indices(self, node: fx.Node, name: str, arguments: dict[str, Any]) -> None:
         """XLA would read some other row for an index that is out of range, or skip the write."""
@@ -94,6 +99,26 @@ class Tracer(fx.Interpreter):
     def _require(self, condition: torch.Tensor, message: str) -> None:
         self._conditions.append(condition.all())
         self.messages.append(message)
+
+
+def _dtype_of(node: fx.Node) -> torch.dtype | None:
+    """The dtype that PyTorch gives a node's value. torch-xla promotes by other rules."""
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def _promoted(op: torch._ops.OpOverload, args: Sequence[Any], dtype: torch.dtype, device: torch.device) -> list[Any]:
+    """Operands of one dtype. torch-xla would compute `ids.clamp(0.5)` in integers, and `1.0 - ids` in float64."""
+    for value in args:
+        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+            dtype = torch.promote_types(dtype, value.dtype)
+
+    def promote(formal: torch.Argument, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if formal.name in ("condition", "mask") else value.to(dtype)
+        is_number_for_tensor = formal.name == "self" and isinstance(formal.type, torch.TensorType)
+        return torch.full((), value, dtype=dtype, device=device) if is_number_for_tensor else value
+
+    return list(map(promote, op._schema.arguments, args))
 
 
 def _spell_out_dims(node: fx.Node, rank: int) -> None:

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch import fx
 
+from xla_utils._fixed_sizes import mark_fixed_sizes
 from xla_utils._graph import Traced, annotate, annotation, control_inputs, graph_function
 from xla_utils._prune import outputs
 from xla_utils._prune.config import Config, Feed, validate_config
@@ -62,7 +63,9 @@ def prune(graph_module: Traced, config: Config) -> fx.GraphModule:
     if names.uses_paths:  # a config of node names keeps the arguments that it has always had
         _drop_inputs_read_for_sizes(graph, len(cut.feeds))
     graph.lint()
-    return Rebuilt(module, graph)
+    pruned = Rebuilt(module, graph)
+    mark_fixed_sizes(pruned)
+    return pruned
 
 
 def label_of(placeholder: fx.Node) -> str:
