@@ -1,5 +1,6 @@
 """Checkpoints through the real s3fs and gcsfs."""
 
+import functools
 import importlib.util
 import itertools
 import os
@@ -115,6 +116,36 @@ def test_the_empty_objects_that_tools_make_for_folders_do_no_harm(url):
         save(2, url)
     store, root = fsspec.core.url_to_fs(url)
     assert number_in(url) == 2 and not [name for name in store.find(f"{root}/{data_folder}") if "safetensors" in name]
+
+
+def test_the_habits_of_other_releases_of_the_clients_do_no_harm(server, url, monkeypatch):
+    """s3fs 2025.3 finds no empty bucket, gcsfs 2025.3 takes a marker for a file, and 2026.8.0 splits ranges."""
+    store, root = fsspec.core.url_to_fs(url)
+    info, cat_file = store.info, store.cat_file
+
+    def older_info(path, **options):
+        if "/" not in path:
+            raise FileNotFoundError(path)
+        return {"name": f"{root}/", "size": 0, "type": "file"} if path == root else info(path, **options)
+
+    monkeypatch.setattr(store, "info", older_info)
+    if server.protocol == "gs":
+        monkeypatch.setattr(store, "cat_file", functools.partial(cat_file, concurrency=4))
+    save(1, url)
+    assert number_in(url) == 1
+
+
+def test_a_name_that_the_client_cannot_list_is_not_taken_in_silence(server):
+    bucket = server.new_bucket()
+    if server.protocol == "s3":
+        with pytest.raises(ValueError, match="only one slash after the bucket"):
+            save(1, f"{bucket}//run")
+        assert not contents(bucket)
+        return
+    for name in ("run#1", "run//"):
+        with pytest.warns(UserWarning, match="older files remain, since the store cannot list"):
+            save(1, f"{bucket}/{name}")
+        assert number_in(f"{bucket}/{name}") == 1
 
 
 @pytest.mark.parametrize("wrapper", ["", "simplecache::"])

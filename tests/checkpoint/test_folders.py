@@ -105,6 +105,39 @@ def test_a_url_that_lost_a_slash_is_refused(path, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_fix_for_a_file_url_that_lost_its_slashes_leads_to_the_same_folder(tmp_path):
+    with pytest.raises(ValueError, match=re.escape(f"pass it as a str: 'file://{tmp_path}'")):
+        te.save(Model(), Path(f"file://{tmp_path}"))
+
+
+def test_a_path_object_that_stands_for_a_bucket_does_not_save_to_its_cache(tmp_path):
+    class CloudPath:
+        def __str__(self):
+            return "s3://bucket/run"
+
+        def __fspath__(self):
+            return str(tmp_path)
+
+    for call in (te.save, te.load):
+        with pytest.raises(TypeError, match="as a str, not as a CloudPath: 's3://bucket/run'"):
+            call(Model(), CloudPath())
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_url_is_not_cut_at_two_colons(url):
+    url = url if "://" in url else f"file://{url}"
+    te.save(numbered(1), url, 1)
+    with pytest.raises(ValueError, match="Choose a name without '::'"):
+        te.save(numbered(2), f"{url}::best", 2)
+    assert loaded_number(url) == 1
+
+
+def test_a_store_that_misses_a_file_of_its_own_is_not_a_first_start(tmp_path):
+    with pytest.raises(OSError, match=r"cannot be opened.*absent\.zip") as raised:
+        te.load(Model(), f"zip://run::file://{tmp_path}/absent.zip")
+    assert not isinstance(raised.value, FileNotFoundError)
+
+
 def test_a_local_folder_may_still_have_a_colon_in_its_name(tmp_path):
     for path in (tmp_path / "note:" / "12:30", f"file://{tmp_path}/gs:/bucket"):
         te.save(numbered(1), path, 1)
@@ -176,6 +209,8 @@ def test_a_link_to_a_checkpoint_that_has_gone_is_not_a_first_start(tmp_path):
     shutil.rmtree(tmp_path / "pretrained")
     for name in ("finetune", "latest", "latest/best"):
         assert_refused(numbered(0), tmp_path / name, ValueError, "is a link to .*pretrained.*, which does not exist")
+    with pytest.raises(ValueError, match="latest is a link to pretrained, which does not exist"):
+        te.save(numbered(2), tmp_path / "latest", 2)
     te.save(numbered(2), tmp_path / "finetune", 2)
     assert (loaded_number(tmp_path / "finetune"), top_level(tmp_path / "finetune")) == (2, ["te-data", MANIFEST])
 

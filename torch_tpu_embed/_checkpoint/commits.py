@@ -33,7 +33,11 @@ def commit(folder: Folder, saved: Manifest) -> None:
     folder.publish(manifest.NAME, manifest.render(saved), scratch=f"{saved.folder}/{manifest.NAME}")
     try:
         if _live_data(folder) == saved.folder:
-            _remove_all_but(folder, saved.folder)
+            if saved.folder not in _remove_all_but(folder, saved.folder):  # gcsfs lists `run` for `run#1` or `run//`
+                warn(
+                    f"The checkpoint was saved, but older files remain, since the store cannot list "
+                    f"{folder.describe()}. Choose a name that does not end in '//', or in '#' and a number."
+                )
             return
     except (OSError, ValueError) as error:
         warn(f"The checkpoint was saved, but older files remain until the next save: {error}")
@@ -63,8 +67,10 @@ def _live_data(folder: Folder) -> str | None:
         return None
 
 
-def _remove_all_but(folder: Folder, live: str | None) -> None:
-    for name, entry in folder.listing().items():
+def _remove_all_but(folder: Folder, live: str | None) -> list[str]:
+    """Returns the names that it found in the folder."""
+    entries = folder.listing()
+    for name, entry in entries.items():
         if name == live or not manifest.DATA_FOLDER.fullmatch(name):
             continue
         if entry.is_link:  # what it leads to belongs to another checkpoint
@@ -76,3 +82,4 @@ def _remove_all_but(folder: Folder, live: str | None) -> None:
             folder.remove(f"{name}/{file}")
         if len(ours) == len(files):
             folder.remove_empty_folder(name)
+    return list(entries)

@@ -22,6 +22,7 @@ from torch_tpu_embed import _checks
 Path = str | os.PathLike[str]
 
 _COLLAPSED_URL = re.compile(r"(?:^|/|::)(?P<protocol>\w+):/")
+_CHAINED_STORE = re.compile(r"(?:^|::)(?:s3a?|gs|gcs|file|local|memory)://.*::")  # none of these wraps another
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by protocol
 
 
@@ -42,6 +43,8 @@ class Folder:
 
     def __init__(self, store: fsspec.AbstractFileSystem, root: str) -> None:
         self._store, self._root = store, root
+        # Some releases of gcsfs split a range among requests, of which those past the file's end fail.
+        self._read_options = {"concurrency": 1} if "gcs" in store.protocol else {}
         self.may_publish_late = False
 
     def _path(self, name: str) -> str:
@@ -53,10 +56,13 @@ class Folder:
     def check(self) -> None:
         """Refuses a place that cannot hold a checkpoint."""
         self._store.invalidate_cache()
-        if self._store.isfile(self._root):
+        if self._is_file():
             raise NotADirectoryError(
                 f"{self.describe()} is a file, but a checkpoint is a folder. Pass a folder's path."
             )
+
+    def _is_file(self) -> bool:
+        return self._store.isfile(self._root)
 
     def listing(self, name: str = "") -> dict[str, Entry]:
         """The entries of a folder, which need not exist."""
@@ -73,8 +79,8 @@ class Folder:
 
     def read(self, name: str, limit: int) -> bytes:
         """At most `limit` bytes from the start of a file."""
-        with self._naming(name):
-            return self._store.cat_file(self._path(name), start=0, end=limit)  # s3fs takes a version second
+        with self._naming(name):  # s3fs takes a version second, so the range goes by name
+            return self._store.cat_file(self._path(name), start=0, end=limit, **self._read_options)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | Exception]:
         """The bytes of each `(name, start, stop)`, which remote stores fetch concurrently."""
@@ -131,6 +137,8 @@ class BucketFolder(Folder):
         bucket, key, _ = self._store.split_path(self._path("file"))
         if not self._root or not key.endswith("file"):
             raise ValueError(f"{self.describe()} is not a folder's URL. It needs a bucket, and takes no version.")
+        if key.startswith("/") and "s3" in self._store.protocol:  # s3fs writes to `/run`, but lists `run`
+            raise ValueError(f"{self.describe()} is not a folder's URL. Put only one slash after the bucket.")
         self._store.invalidate_cache()
         try:
             with self._naming(""):
@@ -141,11 +149,18 @@ class BucketFolder(Folder):
             ) from error
         super().check()
 
+    def _is_file(self) -> bool:
+        """Older gcsfs takes the empty object `run/`, which the console makes for a folder, for a file `run`."""
+        with contextlib.suppress(Exception):  # as `isfile` does: the next request reports a store that fails
+            found = self._store.info(self._root)
+            return found["type"] == "file" and not found["name"].endswith("/")
+        return False
+
     def _find_bucket(self, bucket: str, key: str) -> None:
         """Raises `FileNotFoundError` if there is none. It needs no right beyond those to use the folder."""
         if "s3" in self._store.protocol:
             with contextlib.suppress(PermissionError):  # only a bucket that exists can refuse
-                self._store.info(bucket)
+                self._store.call_s3("head_bucket", Bucket=bucket)  # older s3fs's `info` misses an empty bucket
         else:  # gcsfs's `info` misses an empty bucket whose settings the user may not read
             self._store.ls(bucket, prefix=key)
 
@@ -172,8 +187,17 @@ class DiskFolder(Folder):
         return self._path(name)
 
     def read(self, name: str, limit: int) -> bytes:
-        try:
+        with self._finding_dead_links(name):
             return super().read(name, limit)
+
+    def create(self, name: str) -> None:
+        with self._finding_dead_links(name):
+            super().create(name)
+
+    @contextlib.contextmanager
+    def _finding_dead_links(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except FileNotFoundError:
             path = pathlib.Path(self._path(name))
             for link in (path, *path.parents):
@@ -206,6 +230,8 @@ class DiskFolder(Folder):
 
 def open_folder(path: Path) -> Folder:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if re.match(r"(?!file:)\w+://", str(path)) and text != str(path):  # cloudpathlib's gives a local cache's path
+        raise TypeError(f"Pass a URL as a str, not as a {type(path).__name__}: {str(path)!r}")
     if not isinstance(text, str):
         raise TypeError(f"path must be a folder's path or URL, as a str or a Path. Received: {_checks.show(path)}")
     if not text:
@@ -220,8 +246,12 @@ def open_folder(path: Path) -> Folder:
 
 def _open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The store itself. A wrapper would hide its kind, and a cache could serve a manifest that has been replaced."""
+    if _CHAINED_STORE.search(url):
+        raise ValueError(f"fsspec would drop the end of {url!r}, from '::' on. Choose a name without '::'.")
     try:
         store, root = fsspec.core.url_to_fs(url)
+    except FileNotFoundError as error:  # such as an archive's, which must not read as a first start
+        raise OSError(f"The store of {url} cannot be opened: {error}") from error
     except ImportError as error:
         if extra := _EXTRAS.get(url.partition("://")[0].rpartition("::")[2]):
             raise ImportError(f"{url} needs the {extra} extra: pip install 'torch-tpu-embed[{extra}]'") from error
@@ -235,7 +265,8 @@ def _local_path(text: str) -> str:
     path = os.path.abspath(os.path.expanduser(text))
     for match in _COLLAPSED_URL.finditer(text):
         if match["protocol"] in fsspec.available_protocols():
-            url = f"{match['protocol']}://{text[match.end() :]}"
+            slashes = "///" if match["protocol"] == "file" else "//"
+            url = f"{match['protocol']}:{slashes}{text[match.end() :]}"
             raise ValueError(
                 f"{text!r} would be a folder on this machine's disk. pathlib and os.path.normpath drop a slash from "
                 f"a URL, so pass it as a str: {url!r}. If you do mean the disk, pass {'file://' + path!r}."
