@@ -83,9 +83,10 @@ def a_full_disk_on_one_rank_stops_all(world):
             model = Model(1, **placement)
             with (
                 full if world.rank == failing else contextlib.nullcontext(),
-                pytest.raises((OSError, RuntimeError), match=f"No space left.*0000{failing}-000001"),
+                pytest.raises(OSError, match=f"No space left.*0000{failing}-000001") as raised,
             ):
                 te.save(model, folder)
+            assert isinstance(raised.value, RuntimeError) == (world.rank != failing)
             dist.barrier()  # rank 0 tidies up
             assert contents(folder) == before
 
@@ -98,7 +99,7 @@ def bad_arguments_on_one_rank_stop_all(world):
             te.save(model, folder, object() if world.rank else None)
         with pytest.raises(ValueError, match="different tables"):
             te.save(te.Embedding(5 + world.rank, 2, optimizer=te.SGD()), folder)
-        with pytest.raises((OSError, RuntimeError), match="must pass the same folder"):
+        with pytest.raises(OSError, match="must pass the same folder"):
             te.save(model, folder / str(world.rank))
         assert world.rank or not contents(folder / "0")
 
@@ -108,9 +109,10 @@ def ranks_must_load_the_same_checkpoint(world):
     with shared_folder() as folder:
         model = Model(**world.placement)
         te.save(model, folder / "0")
-        assert_refused(model, folder / str(world.rank), (FileNotFoundError, RuntimeError), "There is no checkpoint")
+        kind = FileNotFoundError if world.rank else RuntimeError
+        assert_refused(model, folder / str(world.rank), kind, "There is no checkpoint")
         te.save(model, folder / "1")
-        assert_refused(model, folder / str(world.rank), ValueError, "different checkpoints")
+        assert_refused(model, folder / str(world.rank), ValueError, "different checkpoints.*load again")
 
 
 @scenario(["gloo2"])

@@ -65,7 +65,12 @@ def fill_model(model: nn.Module, path: Path, match: Callable[[ModelState, Manife
         except ValueError as error:
             raise ValueError(f"The checkpoint in {folder.describe()} does not fit the model: {error}") from None
         _refuse_gradients(state)
-    require_same(ranks, saved.folder, "checkpoints")
+    require_same(
+        ranks,
+        saved.folder,
+        "checkpoints",
+        "Every rank must pass the same. If another process saved meanwhile, load again.",
+    )
     with progress_bar(ranks, "Loading", 0) as bar:
         reader = ChunkReader(folder, saved, bar.update)
         loader, values = _Loader(targets, reader), ValueReader(folder, saved, reader)

@@ -35,9 +35,9 @@ def ranks_of(model: nn.Module) -> Ranks:
     return ranks
 
 
-def require_same(ranks: Ranks, value: Any, what: str) -> None:
+def require_same(ranks: Ranks, value: Any, what: str, fix: str = "Every rank must pass the same.") -> None:
     if others := ranks.differing_from(0, json.dumps(value)):
-        raise ValueError(f"Rank {others[0]} and rank 0 have different {what}. Every rank must pass the same.")
+        raise ValueError(f"Rank {others[0]} and rank 0 have different {what}. {fix}")
 
 
 class _Bar(tqdm):

@@ -17,8 +17,15 @@ from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._inputs.errors import InvalidIdError, InvalidInputError
 from torch_tpu_embed._spans import span
 
+
+class RankOSError(OSError, RuntimeError):
+    """Another rank's `OSError`. A handler for that kind runs on every rank, so that they stay in step."""
+
+
 # Another rank's error arrives as its type's index here and the start of its message, never as a pickle.
-_ERROR_TYPES = (InvalidIdError, InvalidInputError, ValueError, TypeError, Exception)
+_ERROR_TYPES = (InvalidIdError, InvalidInputError, ValueError, TypeError, FileNotFoundError, OSError, Exception)
+# A checkpoint that only another rank misses must not read as a first start.
+_STAND_INS = {FileNotFoundError: RuntimeError, OSError: RankOSError, Exception: RuntimeError}
 _MESSAGE_CHARACTERS = 1024
 
 # The first message of every agreement has this many numbers, since gloo aborts when two sizes differ.
@@ -168,7 +175,7 @@ class GroupRanks(Ranks):
             return error
         rank, (number, message) = next((rank, report) for rank, report in enumerate(reports) if report)
         kind = _ERROR_TYPES[number]
-        return (RuntimeError if kind is Exception else kind)(f"On rank {rank}: {message}")
+        return _STAND_INS.get(kind, kind)(f"On rank {rank}: {message}")
 
     def _disagreement(self, action: str) -> Exception:
         actions = self.gather(action or "in another call of torch_tpu_embed")
