@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
+import torch.distributed as dist
 from absl import app, flags
 
 from training import ranks
@@ -32,6 +33,11 @@ def checkpoints(**run_flags: object) -> Checkpoints | None:
     """What --checkpoint_dir asks for. Resuming needs the same `run_flags` and --seed."""
     if CHECKPOINT_DIR.value is None:
         return None
+    if ranks.torchrun_size() > 1 and not dist.is_initialized():
+        raise UserError(
+            "This script trains in one process, and torchrun's would remove each other's files in --checkpoint_dir. "
+            "Start it without torchrun."
+        )
     return Checkpoints(CHECKPOINT_DIR.value, CHECKPOINT_EVERY.value, {"seed": SEED.value, **run_flags})
 
 

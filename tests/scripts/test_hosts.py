@@ -7,12 +7,13 @@ import socket
 import sys
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from dlrm import click_log
-from training import ranks, runtime
+from training import cli, ranks, runtime
 from training.checkpoints import Checkpoints
 from training.errors import UserError
 from training.rows import join
@@ -119,6 +120,15 @@ def test_xla_refuses_several_workers_on_a_host(kind, message, monkeypatch):
     monkeypatch.setattr("torch_xla.runtime.device_type", lambda: kind)
     with pytest.raises(UserError, match=message):
         runtime.start("xla", shard=True)
+
+
+def test_workers_that_train_apart_may_not_share_a_checkpoint(monkeypatch):
+    for name in ("WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
+        monkeypatch.setenv(name, "2")
+    monkeypatch.setattr(cli, "CHECKPOINT_DIR", SimpleNamespace(value="run"))
+    runtime.start("cpu", shard=False)
+    with pytest.raises(UserError, match="Start it without torchrun"):
+        cli.checkpoints()
 
 
 def each_block_is_parsed_once(where, folder):
