@@ -57,7 +57,8 @@ def total_sums_over_all_shards(world):
     array = np.repeat(_own_shards(exchange)[:, None] + 1, 3, 1).astype(np.float32)
     total = exchange.total(exchange.to_global(*exchange.upload([array])))
     world.sync()
-    assert total.item() == 3 * sum(range(world.shards + 1))
+    # torch-xla may crash when several threads call their first item() on a device tensor at once.
+    assert total.cpu().item() == 3 * sum(range(world.shards + 1))
 
 
 @contract
