@@ -89,9 +89,10 @@ class Runtime:
 
         Every rank must call. It raises if the group's devices cannot reach each other.
         """
-        transport = ranks.gloo if self.exchanges_over_gloo(group) else group
+        is_over_gloo = self.exchanges_over_gloo(group)
 
         def all_to_all(tensor: Tensor) -> Tensor:
+            transport = ranks.gloo if is_over_gloo else group  # A lasting reference would keep it from closing.
             received = torch.empty_like(tensor, memory_format=torch.contiguous_format)
             transport.alltoall_base(received, tensor.contiguous(), [], [], dist.AllToAllOptions()).wait()
             return received

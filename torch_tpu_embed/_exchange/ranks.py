@@ -1,7 +1,9 @@
 """Agreements between processes, on the host: sizes to pad to, errors, and which call they are all making."""
 
+import atexit
 import contextlib
 import json
+import os
 import threading
 import weakref
 import zlib
@@ -105,6 +107,7 @@ class GroupRanks(Ranks):
         generation = store.add(f"torch_tpu_embed/generation/{self.rank}", 1)
         store = dist.PrefixStore(f"torch_tpu_embed/{generation}", store)
         self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        self._process = os.getpid()
 
     @classmethod
     def of(cls, group: Any) -> "GroupRanks":
@@ -116,6 +119,17 @@ class GroupRanks(Ranks):
             with cls._by_group_lock:
                 cls._by_group[group] = ranks
         return ranks
+
+    @classmethod
+    def close_all(cls) -> None:
+        """Ends the threads of each gloo group, which a forked child does not have.
+
+        Such a thread takes the GIL to let go of a finished call's tensors. If Python is shutting down by then, the
+        process aborts.
+        """
+        for ranks in list(cls._by_group.values()):
+            if ranks._process == os.getpid():
+                ranks.gloo = None
 
     def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
         tensors = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.size)]
@@ -185,6 +199,9 @@ class GroupRanks(Ranks):
             "must use its tables in the same order, so do not loop over a set of them, and run backward through "
             "the same lookups in the same order."
         )
+
+
+atexit.register(GroupRanks.close_all)  # Handlers run in reverse, so one that a user adds later can still save.
 
 
 def _digest(text: str) -> int:
