@@ -170,7 +170,8 @@ def test_a_scatter_may_have_more_padding_than_its_target_has_rows():
 
 
 def test_targets_that_were_not_selected_are_pointed_out():
-    with pytest.raises(NotImplementedError, match="the 3 rows of another argument: select from both"):
+    """torch 2.9 branches on the two sizes in the trace. Later releases leave a check, which fails on the values."""
+    with pytest.raises((NotImplementedError, ShapeMismatchError), match=r"\b3\b.*select from both alike"):
         shape_checked(lambda x, y: F.cross_entropy(x[y > 0], y))(torch.ones(3, 2), torch.tensor([0, 1, 1]))
 
 

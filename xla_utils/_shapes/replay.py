@@ -82,7 +82,10 @@ def _defer_conditions(name: str, trace: Trace, counts: list[torch.Tensor]) -> No
     def error(*sizes: int) -> Exception:
         found = ", ".join(f"{symbol} = {size}" for symbol, size in zip(trace.symbols, sizes))
         needed = " and ".join(map(str, trace.conditions))
-        return ShapeMismatchError(f"{name} needs different sizes: {needed}, but the numbers of rows are {found}")
+        return ShapeMismatchError(
+            f"{name} needs different sizes: {needed}, but the numbers of rows are {found}; "
+            "where two arguments must have as many rows, select from both alike"
+        )
 
     if trace.conditions:
         defer(Check(counts, error, holds))
