@@ -6,18 +6,17 @@ Run it on an idle Linux machine with 4 GB of memory. docs/keys.md has the method
 import gc
 import importlib.util
 import itertools
-import resource
 import statistics
 import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from absl import app, flags
+from bench.memory import resident_bytes
 from dlrm.hashing import mix
 from torch import Tensor
 
@@ -165,7 +164,7 @@ def drift() -> Iterator[Result]:
         for step in range(2000):
             ranks = np.arange(count) % (2 * count // 3) + step * count
             ours.step(torch.from_numpy(mix(ranks).view(np.int64)))
-            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6)
+            resident.append(resident_bytes() / 1e6)
         late, early = max(resident[-200:]), max(resident[200:400])
         yield Result(f"Memory near step 2,000 / near step 300, `min_count={min_count}`", late, early, "MB", 1.01)
         del ours

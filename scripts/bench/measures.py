@@ -2,7 +2,6 @@
 
 import functools
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from torch import Tensor
 
 import torch_tpu_embed as te
 from bench.contenders import JaxPacking, Prepare, Tracing, release
+from bench.memory import resident_bytes
 from torch_tpu_embed._benchmark.contenders import Bagged, Contender, Fbgemm, Ours
 from torch_tpu_embed._benchmark.race import STOCK_STEPS, Figures, race, take_turns
 from torch_tpu_embed._benchmark.workloads import EPSILON, RATE, Workload
@@ -90,14 +90,13 @@ def _train(ours: Contender, workload: Workload, steps: int) -> list[float]:
     rng, resident = np.random.default_rng(0), []
     for _ in range(steps):
         ours.step(ours.arrange(workload.draw(rng)))
-        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6)
+        resident.append(resident_bytes() / 1e6)
     return resident
 
 
 def peak_memory(workload: Workload, steps: int) -> Figures:
     _train(on_xla(workload), workload, steps)
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6, (1.25 * workload.state_bytes + 1.5e9) / 1e6
+    return resident_bytes("VmHWM") / 1e6, (1.25 * workload.state_bytes + 1.5e9) / 1e6
 
 
 def memory_drift(ours: Enter) -> Run:

@@ -63,7 +63,7 @@ class DLRM(Model):
         return nn.functional.binary_cross_entropy_with_logits(self(ids, values), values["label"], reduction="none")
 
 
-def resumed_sizes(sizes: Sizes, shapes: dict[str, list[int]]) -> Sizes:
+def resumed_sizes(sizes: Sizes, shapes: dict[str, tuple[int, ...]]) -> Sizes:
     """`sizes` with the rows in a checkpoint's `shapes`, if its run had the same --model and --max_rows.
 
     Ids are hashed modulo the rows, so a run keeps the sizes that it began with, even if --model's have changed.

@@ -1,13 +1,11 @@
 """Checkpoints that resume only the run that wrote them."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-import fsspec
 from torch import nn
 from torch.optim import Optimizer
 
@@ -31,12 +29,10 @@ def positions(batches: Iterable[Rows]) -> Iterator[tuple[Position, Rows]]:
         yield Position(step, digest.hexdigest()), rows
 
 
-def saved_shapes(folder: str) -> dict[str, list[int]]:
-    """The shapes in a checkpoint's manifest, by key. There are none if it cannot be read, which a load then reports."""
+def saved_shapes(folder: str) -> dict[str, tuple[int, ...]]:
+    """The shapes in a checkpoint, by key. There are none if it cannot be read, which a load then reports."""
     try:
-        store, root = fsspec.core.url_to_fs(folder) if "://" in folder else (fsspec.filesystem("file"), folder)
-        manifest = json.loads(store.cat_file(f"{root.rstrip('/')}/te-manifest.json"))
-        return {key: manifest["arrays"][value["tensor"]]["shape"] for key, value in manifest["model"].items()}
+        return te.describe(folder).shapes
     except Exception:
         return {}
 

@@ -13,8 +13,7 @@ from torch_tpu_embed._runtime import runtime_of
 
 
 def blocks(array: Array) -> list[range]:
-    step = max(transfer.BLOCK_BYTES // max(array.row_bytes, 1), 1)
-    return [range(start, min(start + step, array.rows)) for start in range(0, array.rows, step)]
+    return transfer.in_blocks(range(array.rows), array.row_bytes)
 
 
 def _index(rows: range, device: torch.device) -> Tensor:

@@ -1,7 +1,5 @@
 """A vocabulary in a checkpoint: each rank writes its own keys, and a load deals them out to the shards of its model."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,11 +10,6 @@ from torch_tpu_embed._core import transfer
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.state import Block, InvalidState, Reload, own_waiting
 from torch_tpu_embed._exchange.ranks import Ranks
-
-
-def _blocks(rows: range, row_bytes: int) -> Iterator[range]:
-    step = max(transfer.BLOCK_BYTES // row_bytes, 1)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
 def add_arrays(key_map: KeyMap, arrays: list[Array]) -> SavedVocabulary:
@@ -41,7 +34,7 @@ def write_keys(key_map: KeyMap, saved: SavedVocabulary, arrays: list[Array], wri
 
 
 def _write(writer: ChunkWriter, number: int, rows: range, values: np.ndarray) -> None:
-    for block in _blocks(range(len(rows)), values.itemsize * values.shape[1]):
+    for block in transfer.in_blocks(range(len(rows)), values.itemsize * values.shape[1]):
         writer.add(number, rows[block.start], torch.from_numpy(values[block.start : block.stop]))
 
 
@@ -59,10 +52,11 @@ def plan_reload(key_map: KeyMap, source: SavedVocabulary, saved: Manifest, reade
     """Reads and checks the keys, from files that `reader` has verified. It changes nothing."""
     blocks = (
         Block(rows, *(reader.read(number, rows).numpy()[:, 0] for number in (source.keys, source.last_seen)))
-        for rows in _blocks(rows_to_read(key_map, source, saved), 16)
+        for rows in transfer.in_blocks(rows_to_read(key_map, source, saved), 16)
     )
     waiting = (
-        reader.read(source.waiting, rows).numpy() for rows in _blocks(range(saved.arrays[source.waiting].rows), 24)
+        reader.read(source.waiting, rows).numpy()
+        for rows in transfer.in_blocks(range(saved.arrays[source.waiting].rows), 24)
     )
     try:
         return Reload(key_map, blocks, waiting, source.seed, source.clock, in_place=is_in_place(key_map, source, saved))

@@ -31,7 +31,6 @@ Int64s = Annotated[np.ndarray, array(np.int64)]
 Floats = Annotated[np.ndarray, array(np.float32)]
 OutInt32s = Annotated[np.ndarray, array(np.int32, written=True)]
 OutInt64s = Annotated[np.ndarray, array(np.int64, written=True)]
-OutFloats = Annotated[np.ndarray, array(np.float32, written=True)]
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}

@@ -49,6 +49,10 @@ class RowGradient(NamedTuple):
     live: Tensor | None = None  # False where a row must stay as it is
     member: int | None = None  # the table, if these are all of its rows and came as a `WholeGradient`
 
+    def live_rows(self) -> Tensor:
+        """`rows`, with `NO_ROW` for those that must stay as they are."""
+        return self.rows if self.live is None else self.rows.masked_fill(~self.live, NO_ROW)
+
 
 class BagGradient(NamedTuple):
     """The gradient of one lookup in a lone shard, not yet summed by row."""

@@ -147,7 +147,7 @@ class RowStack(Stack):
         if len(rest) == 1 and rest[0].distinct:
             merged.append(rest[0])
         elif rest:
-            rows, values = torch.cat([_live_rows(one) for one in rest]), torch.cat([one.values for one in rest])
+            rows, values = torch.cat([one.live_rows() for one in rest]), torch.cat([one.values for one in rest])
             merged.append(RowGradient(*self.kernels.sum_by_row(rows, values), distinct=True))
         return [_convert(gradient, self.exchange.to_global) for gradient in merged]
 
@@ -186,13 +186,13 @@ class RowStack(Stack):
         if dense is None:
             dense = torch.zeros(stop - start, self.plan.dim, dtype=self.plan.precision, device=self.device)
         for gradient in gradients:
-            rows = _live_rows(gradient)
+            rows = gradient.live_rows()
             dense = self.kernels.add_rows(dense, torch.where(rows == NO_ROW, rows, rows - start), gradient.values)
         return RowGradient(self.runtime.row_range(start, stop), dense, True, member=member if came_whole else None)
 
     def squared_norm(self, merged: Sequence[RowGradient]) -> Tensor:
         squares = [
-            torch.where(_live_rows(gradient) == NO_ROW, 0.0, (gradient.values * gradient.values).sum(1)).sum()
+            torch.where(gradient.live_rows() == NO_ROW, 0.0, (gradient.values * gradient.values).sum(1)).sum()
             for gradient in merged
         ]
         return self.exchange.total(torch.stack([torch.zeros((), dtype=torch.float32, device=self.device), *squares]))
@@ -227,10 +227,6 @@ class RowStack(Stack):
 def _decayed(shares: Tensor, fields: Fields) -> Fields:
     weights = fields[WEIGHT].float()
     return fields | {WEIGHT: weights - weights * shares}
-
-
-def _live_rows(gradient: RowGradient) -> Tensor:
-    return gradient.rows if gradient.live is None else gradient.rows.masked_fill(~gradient.live, NO_ROW)
 
 
 def _convert(gradient: RowGradient, convert: Callable[[Tensor], Tensor]) -> RowGradient:

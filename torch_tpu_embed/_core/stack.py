@@ -16,7 +16,7 @@ from torch_tpu_embed._core.kernels import RowGradient
 from torch_tpu_embed._core.store import Store
 from torch_tpu_embed._exchange.base import Exchange
 from torch_tpu_embed._inputs.entries import StackBatch
-from torch_tpu_embed._plan import NO_ROW, StackPlan
+from torch_tpu_embed._plan import StackPlan
 
 Gradient = Any  # each kind of stack has its own record of one backward
 
@@ -94,9 +94,8 @@ class Stack(abc.ABC):
     def live_rows(self, gradient: RowGradient) -> Tensor:
         """The rows of a global gradient, with `NO_ROW` for those that must stay. The host can read them."""
         rows = self.exchange.to_local(gradient.rows)
-        if gradient.live is not None:
-            rows = rows.masked_fill(~self.exchange.to_local(gradient.live), NO_ROW)
-        return self.exchange.replicate(rows)
+        live = None if gradient.live is None else self.exchange.to_local(gradient.live)
+        return self.exchange.replicate(gradient._replace(rows=rows, live=live).live_rows())
 
     def scaled(self, gradient: Gradient, factor: Tensor) -> Gradient:
         """A merged gradient times a scalar."""

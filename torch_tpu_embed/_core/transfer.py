@@ -15,6 +15,12 @@ from torch_tpu_embed._rules import WEIGHT
 BLOCK_BYTES = 16 << 20
 
 
+def in_blocks(rows: range, row_bytes: int) -> list[range]:
+    """Divides rows of `row_bytes` each into blocks."""
+    step = max(BLOCK_BYTES // max(row_bytes, 1), 1)
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
 def block_rows(stack: Stack) -> int:
     """The most rows of each part that one transfer takes."""
     row_bytes = 4 * sum(field.width for field in stack.plan.fields.values()) * stack.exchange.parts

@@ -51,6 +51,10 @@ class Ranks:
         """Sends host tensor `r` to rank `r`, and returns those received. They may differ in their first axis."""
         return list(tensors)
 
+    def gather_uneven(self, tensor: Tensor) -> list[Tensor]:
+        """As `gather_tensors`, for tensors that may differ in their first axis."""
+        return self.all_to_all([tensor] * self.size)
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by rank, as JSON returns it."""
         return [json.loads(json.dumps(value))]

@@ -17,7 +17,7 @@ from torch_tpu_embed._fused.runs import Runs
 from torch_tpu_embed._inputs.entries import Entries, StackBatch, deduplicated
 from torch_tpu_embed._plain.kernels import Saved, TorchKernels
 from torch_tpu_embed._plain.store import DenseStore
-from torch_tpu_embed._plan import NO_ROW, StackPlan
+from torch_tpu_embed._plan import StackPlan
 from torch_tpu_embed._rules import WEIGHT
 
 
@@ -85,7 +85,7 @@ class FusedKernels(TorchKernels):
         if (rule := self._rule.compiled()) is None:
             super().update(store, gradient, rates)
             return
-        rows = gradient.rows if gradient.live is None else gradient.rows.masked_fill(~gradient.live, NO_ROW)
+        rows = gradient.live_rows()
         runs = Runs(self._readable([gradient.values]), np.arange(len(rows), dtype=np.int32))
         self._step(store, runs, rows.numpy(), rates, rule)
 

@@ -18,7 +18,7 @@ from torch_tpu_embed._fused import vectors
 from torch_tpu_embed._fused.rule_cache import CompiledRule
 from torch_tpu_embed._fused.vectors import FLOAT, FLOATS, INT32, INT64, LANES, Mask
 from torch_tpu_embed._plan import StackPlan
-from torch_tpu_embed._rules.trace import ARITHMETIC, Operation, Trace, Untraceable, trace
+from torch_tpu_embed._rules.trace import ARITHMETIC, Operation, Trace, Untraceable, bounding_operators, trace
 
 _EXPONENTS = (-2, -1, -0.5, 0.5, 1, 2, 3)  # These powers have faster forms, so they are compiled in.
 _NORMS = (1, 2, math.inf)
@@ -126,11 +126,6 @@ def _compare(relation: str) -> Callable[..., _Expression]:
 _less, _differs = _compare("<"), _compare("!=")
 
 
-def _clamp(values: _Expression, low: Any = None, high: Any = None) -> _Expression:
-    values = values if low is None else _max(values, low)
-    return values if high is None else _min(values, high)
-
-
 def _pow(base: _Expression, exponent: Any) -> _Expression:
     if isinstance(exponent, _Expression):
         return _Expression("pow", base, exponent)
@@ -154,6 +149,7 @@ def _norm(values: _Expression, order: float) -> _Expression:
 _RELATIONS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _OPERATORS: dict[str, Callable[..., _Expression]] = {
     **ARITHMETIC,
+    **bounding_operators(_max, _min),
     **{name: _function(name) for name in ("sqrt", "exp", "log", "where")},
     **{name: _compare(relation) for name, relation in _RELATIONS.items()},
     **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: _differs(a, 0) * _differs(b, 0)),
@@ -168,12 +164,6 @@ _OPERATORS: dict[str, Callable[..., _Expression]] = {
     "sigmoid": lambda a: 1 / (1 + _Expression("exp", -1 * a)),
     "pow": _pow,
     "lerp": _lerp,
-    "maximum": _max,
-    "minimum": _min,
-    "clamp": _clamp,
-    "clamp_min": _max,
-    "clamp_max": _min,
-    "relu": lambda a: _max(a, 0),
     "sum": functools.partial(_reduce, "fadd"),
     "mean": lambda a: _reduce("fadd", a) / _Expression("dim"),
     "amax": functools.partial(_reduce, "max"),

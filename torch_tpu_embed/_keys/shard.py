@@ -72,11 +72,6 @@ class Shard:
         """The row from which on all are free, and a view of the free rows below it."""
         return self._first_unused, self._holes
 
-    @property
-    def nbytes(self) -> int:
-        """Its memory, without the waiting keys."""
-        return sum(one.nbytes for one in (self._records, self._index.buckets, self._is_spared, self._holes))
-
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._index.find(keys)
 

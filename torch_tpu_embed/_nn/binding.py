@@ -52,7 +52,7 @@ class Binding:
         """Allocates the tables that have a rule, with their contents unset. `configs` have their final names."""
         names = [str(config.name) for config in configs]
         stored = [plan for plan in plans if plan.formula]
-        self.plans, self.inputs, self.is_drop_in = list(plans), inputs, is_drop_in
+        self.plans, self.is_drop_in = list(plans), is_drop_in
         self.table_set = TableSet(names, stored, placement, _devices.make_stack)
         sharded = Sharding(placement.exchange.shards, placement.exchange.ranks)
         key_maps = {
@@ -107,6 +107,10 @@ class Binding:
                 "Give them an optimizer to shard them."
             )
         return binding
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.lookups.inputs
 
     @property
     def placement(self) -> Placement:
@@ -171,7 +175,7 @@ class Binding:
         self.plans = plan_stacks([config], exchange.shards)
         features = [dataclasses.replace(feature, vocabulary_size=rows) for feature in self.inputs.features]
         routes = plan_routes(features, self.plans, exchange.parts)
-        self.inputs = self.lookups.inputs = Inputs(self.inputs.structure, features, routes)
+        self.lookups.inputs = Inputs(self.inputs.structure, features, routes)
         self.lookups.latest.clear()
         table.resize(config, self.plans[0])
 

@@ -62,9 +62,8 @@ class KeyAccess(RowAccess):
 
     def _send(self, keys: np.ndarray) -> tuple[Requests, np.ndarray]:
         """Takes keys to all who hold them. It also returns the place of each in the answer."""
-        by_rank = [torch.from_numpy(np.array(keys))]
-        if self._is_copied:
-            by_rank = self._ranks.all_to_all(by_rank * self._ranks.size)
+        own = torch.from_numpy(np.array(keys))
+        by_rank = self._ranks.gather_uneven(own) if self._is_copied else [own]
         query, places = query_of(torch.cat(by_rank).numpy())
         first = sum(map(len, by_rank[: self._ranks.rank])) if self._is_copied else 0
         return Requests([self._key_map.sharding], [query]), places[first : first + len(keys)]

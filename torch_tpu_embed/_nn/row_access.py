@@ -116,7 +116,7 @@ class _ParameterRows(RowAccess):
     def write(self, rows: np.ndarray, values: Mapping[str, Tensor]) -> None:
         self.check_writable()
         index, new = (
-            torch.cat(self._ranks.all_to_all([own] * self._ranks.size))
+            torch.cat(self._ranks.gather_uneven(own))
             for own in (torch.from_numpy(rows), values[WEIGHT].to(self._weight.dtype))
         )
         _refuse_repeats(index.numpy(), self._name, self._ranks)

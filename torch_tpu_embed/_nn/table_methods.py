@@ -128,7 +128,7 @@ class TableMethods(TableModule):
             access.forget(own_rows)
             return
         # Every rank draws all rows, so that the same seed gives the same values on any sharding.
-        rows = np.unique(torch.cat(ranks.all_to_all([torch.from_numpy(own_rows)] * ranks.size)).numpy())
+        rows = np.unique(torch.cat(ranks.gather_uneven(torch.from_numpy(own_rows))).numpy())
         weights = table.initial_values()(0, len(rows))
         weights[torch.from_numpy(np.isin(rows, list(table.padding_ids)))] = 0
         share = slice(ranks.rank, None, ranks.size)

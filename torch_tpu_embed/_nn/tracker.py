@@ -41,8 +41,7 @@ class ChangeTracker:
         if table.key_map is not None:  # A row that has since lost its key was reported with that key.
             keys, is_used = table.key_map.keys_of(ids)
             ids = np.concatenate([keys[is_used], self._keys.take()])
-        ranks = ref.binding.placement.exchange.ranks
-        by_rank = ranks.all_to_all([torch.from_numpy(ids)] * ranks.size)
+        by_rank = ref.binding.placement.exchange.ranks.gather_uneven(torch.from_numpy(ids))
         return torch.from_numpy(ascending([own.numpy() for own in by_rank]))
 
     def __reduce__(self) -> NoReturn:

@@ -67,6 +67,25 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda a, b, c, value=1: a + value * b / c,
     "lerp": lambda a, b, weight: a + weight * (b - a),
 }
+
+
+def bounding_operators(maximum: Callable[..., Any], minimum: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """The operators that follow from a target's own elementwise maximum and minimum."""
+
+    def clamp(values: Any, low: Any = None, high: Any = None) -> Any:
+        values = values if low is None else maximum(values, low)
+        return values if high is None else minimum(values, high)
+
+    return {
+        "maximum": maximum,
+        "minimum": minimum,
+        "clamp": clamp,
+        "clamp_min": maximum,
+        "clamp_max": minimum,
+        "relu": lambda a: maximum(a, 0),
+    }
+
+
 CONDITIONS: tuple[str, ...] = ("gt", "ge", "lt", "le", "eq", "ne", "isnan")
 CONDITIONS += tuple(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not"))
 REDUCTIONS = ("sum", "mean", "amax", "amin", "linalg_vector_norm")  # of each row; only the norm keeps an argument

@@ -15,6 +15,7 @@ from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._inputs import errors
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._inputs.ragged import Ragged, as_array
+from torch_tpu_embed._keys.hashing import as_key
 
 
 class Runs(NamedTuple):
@@ -148,7 +149,7 @@ def valid_ids(feature: Feature, ids: Tensor, sample_of: Callable[[int], int]) ->
     size, limits, wide = feature.vocabulary_size, torch.iinfo(ids.dtype), widened(ids)
     present = None
     if feature.padding_id is not None and limits.min <= feature.padding_id <= limits.max:
-        present = wide != feature.padding_id - (feature.padding_id >= 2**63) * 2**64
+        present = wide != as_key(feature.padding_id)
     in_range = wide.clamp(0, size - 1) == wide
     if feature.drops_invalid_ids:
         return wide, in_range if present is None else in_range & present

@@ -216,7 +216,5 @@ def _blocks(module: TableModule) -> Iterator[tuple[range, Tensor]]:
     with calling_together(module, "copying"):
         access = row_access(module)
     size, dim = table_ref(module).table.shape
-    step = max(transfer.BLOCK_BYTES // max(4 * dim, 512), 1)
-    for start in range(0, size, step):
-        rows = range(start, min(start + step, size))
+    for rows in transfer.in_blocks(range(size), max(4 * dim, 512)):
         yield rows, access.read(np.arange(rows.start, rows.stop), WEIGHT)

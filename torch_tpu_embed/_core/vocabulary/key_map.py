@@ -148,8 +148,7 @@ class KeyMap:
 
     def gather(self, array: np.ndarray) -> list[np.ndarray]:
         """Every rank's array, by rank. They may differ in length."""
-        ranks = self.sharding.ranks
-        return [one.numpy() for one in ranks.all_to_all([torch.from_numpy(array)] * ranks.size)]
+        return [one.numpy() for one in self.sharding.ranks.gather_uneven(torch.from_numpy(array))]
 
     def find(self, asked: Sequence[Query]) -> list[np.ndarray]:
         """The local rows of the keys."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torch_tpu_embed._rules import Formula
-from torch_tpu_embed._rules.trace import ARITHMETIC, Untraceable, trace
+from torch_tpu_embed._rules.trace import ARITHMETIC, Untraceable, bounding_operators, trace
 from torch_tpu_embed._xla.sparsecore.csr import ALIGNMENT, round_up
 
 Array = Any
@@ -40,23 +40,13 @@ def _lax(name: str, *operands: Any) -> Array:
 _rsqrt, _max, _min = (functools.partial(_lax, name) for name in ("rsqrt", "max", "min"))
 
 
-def _clamp(values: Array, low: Any = None, high: Any = None) -> Array:
-    values = values if low is None else _max(values, low)
-    return values if high is None else _min(values, high)
-
-
 _POWERS: dict[float, Callable[[Array], Array]] = {2: lambda a: a * a, 0.5: lambda a: 1 / _rsqrt(a), -0.5: _rsqrt}
 _OPERATORS: dict[str, Callable[..., Array]] = {
     **ARITHMETIC,
+    **bounding_operators(_max, _min),
     "constant": np.float32,
     "rsqrt": _rsqrt,
     "sqrt": _POWERS[0.5],
     "pow": lambda a, exponent: _POWERS[exponent](a),
     "abs": lambda a: _max(a, -1 * a),
-    "maximum": _max,
-    "minimum": _min,
-    "clamp": _clamp,
-    "clamp_min": _max,
-    "clamp_max": _min,
-    "relu": lambda a: _max(a, 0),
 }
