@@ -1,8 +1,6 @@
 """Scenarios for dense layers under FSDP2, and for torch's own distributed checkpoints."""
 
 import copy
-import shutil
-import tempfile
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import torch_tpu_embed as te
+from tests.checkpoint.test_ranks import shared_folder
 from tests.distributed.twins import close, values
 from tests.distributed.worlds import scenario
 from tests.ecosystem import test_dcp
@@ -55,47 +54,34 @@ def train(model, optimizer, steps, share=slice(None)):
     return {"norms": torch.stack(norms)} | {key: whole(value).clone() for key, value in model.state_dict().items()}
 
 
-def shared_folder(world):
-    folder = [tempfile.mkdtemp() if world.rank == 0 else None]
-    dist.broadcast_object_list(folder)
-    return folder[0]
-
-
-def remove(world, folder):
-    dist.barrier()
-    if world.rank == 0:
-        shutil.rmtree(folder)
-
-
 @scenario(["gloo2"])
 def fsdp_clips_saves_and_reshards(world):
     shapes = [(world.ranks,), (2, world.ranks // 2), None]
     expected_model, expected_optimizer, _ = start(world)
-    folder, step = shared_folder(world), 0
-    for shape in [*shapes, shapes[0]]:
-        model, optimizer, dense = start(world, shape)
-        if step:
-            with torch.no_grad():
-                model(torch.zeros(1, 1, dtype=torch.int64))
-            dense.load_state_dict(te.load(model, folder)["dense"])
-        steps, step = range(step, step + 2), step + 2
-        found = train(model, optimizer, steps, world.share(8) if shape else slice(None))
-        torch.testing.assert_close(found, train(expected_model, expected_optimizer, steps), rtol=1e-4, atol=1e-5)
-        model(torch.zeros(1, 1, dtype=torch.int64))  # The root's parameters stay gathered after a forward.
-        dist.barrier()
-        if shape or world.rank == 0:
-            te.save(model, folder, {"dense": dense.state_dict()})
-        dist.barrier()
-    remove(world, folder)
+    step = 0
+    with shared_folder() as folder:
+        for shape in [*shapes, shapes[0]]:
+            model, optimizer, dense = start(world, shape)
+            if step:
+                with torch.no_grad():
+                    model(torch.zeros(1, 1, dtype=torch.int64))
+                dense.load_state_dict(te.load(model, folder)["dense"])
+            steps, step = range(step, step + 2), step + 2
+            found = train(model, optimizer, steps, world.share(8) if shape else slice(None))
+            torch.testing.assert_close(found, train(expected_model, expected_optimizer, steps), rtol=1e-4, atol=1e-5)
+            model(torch.zeros(1, 1, dtype=torch.int64))  # The root's parameters stay gathered after a forward.
+            dist.barrier()
+            if shape or world.rank == 0:
+                te.save(model, folder, {"dense": dense.state_dict()})
+            dist.barrier()
 
 
 @scenario(["gloo2"])
 def a_sharded_tensor_in_one_ranks_extra_is_refused(world):
-    (model, optimizer, dense), folder = start(world, (2,)), shared_folder(world)
+    model, optimizer, dense = start(world, (2,))
     train(model, optimizer, [0], world.share(8))
-    with pytest.raises(ValueError, match="different sharded tensors"):
+    with shared_folder() as folder, pytest.raises(ValueError, match="different sharded tensors"):
         te.save(model, folder, None if world.rank else dense.state_dict())
-    remove(world, folder)
 
 
 @scenario(["gloo2"])
@@ -111,13 +97,13 @@ def fsdp_shards_a_table_with_no_rule_like_any_layer(world):
 
 @scenario(["gloo2"])
 def torchs_helpers_resume_sharded_tables_beside_fsdp(world):
-    first, second, folder = start(world, (2,))[:2], start(world, (2,))[:2], shared_folder(world)
+    first, second = start(world, (2,))[:2], start(world, (2,))[:2]
     train(*first, range(2), world.share(8))
-    test_dcp.resume(first, second, folder)
+    with shared_folder() as folder:
+        test_dcp.resume(first, second, folder)
     found, expected = (train(*one, [2], world.share(8)) for one in (second, first))
     for key in expected:
         close(found[key], expected[key])
-    remove(world, folder)
 
 
 @scenario(["gloo2"])
@@ -150,8 +136,8 @@ def torchs_helpers_resume_a_model_under_ddp(world):
         model = nn.parallel.DistributedDataParallel(te.convert(Model(), te.Adagrad(0.1), **world.placement))
         return model, te.EmbeddingOptimizer(model, dense=torch.optim.Adam(model.parameters(), 0.05))
 
-    first, second, folder = start_under_ddp(), start_under_ddp(), shared_folder(world)
+    first, second = start_under_ddp(), start_under_ddp()
     train(*first, range(2), world.share(8))
-    test_dcp.resume(first, second, folder)
+    with shared_folder() as folder:
+        test_dcp.resume(first, second, folder)
     torch.testing.assert_close(*(train(*one, [2], world.share(8)) for one in (second, first)), rtol=0, atol=0)
-    remove(world, folder)

@@ -124,9 +124,8 @@ def test_reset_zeroes_a_padding_row_and_draws_where_values_were_given():
 
 def test_reset_refuses_an_initializer_that_needs_the_whole_table():
     embedding = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(9, 2, nn.init.xavier_normal_, name="t")), te.SGD())
-    for module in (embedding,):
-        with pytest.raises(ValueError, match="cannot draw single rows. Use write_rows"):
-            module.tables["t"].reset_rows([1])
+    with pytest.raises(ValueError, match="cannot draw single rows. Use write_rows"):
+        embedding.tables["t"].reset_rows([1])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 import torch_tpu_embed as te
 from tests.support.devices import sync
-from tests.xla_utils.support import xla_activity
-from tests.xla_utils.test_shapes_traced import ROWS, masks
+from tests.xla_utils.test_shapes_traced import ROWS, check_steps_settle
 from xla_utils import shape_checked
 
 
@@ -32,13 +31,7 @@ def test_this_librarys_embedding_trains_as_stock_does(rule, device):
         sync(device)
         assert_close(losses[1].cpu(), losses[0])
 
-    all_masks = masks()
-    for mask in all_masks[:2]:
-        step(mask)
-    with xla_activity(device) as activity:
-        for mask in all_masks[2:]:
-            step(mask)
-    assert (activity.compiles, activity.fallbacks) == (0, [])
+    check_steps_settle(step, device)
     assert_close(table.weight.detach().cpu(), stock.weight.detach())
 
 

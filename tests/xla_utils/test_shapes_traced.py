@@ -123,6 +123,17 @@ def masks():
     return [torch.randperm(ROWS) < count for count in counts]
 
 
+def check_steps_settle(step, device):
+    """Calls `step` with each mask. After the first two, nothing may compile or fall back."""
+    all_masks = masks()
+    for mask in all_masks[:2]:
+        step(mask)
+    with xla_activity(device) as activity:
+        for mask in all_masks[2:]:
+            step(mask)
+    assert (activity.compiles, activity.fallbacks) == (0, [])
+
+
 def outcome(function, device, x, w, y, m):
     """The results, and the gradients of a weighted sum of them."""
     x, w = (value.to(device).detach().requires_grad_() for value in (x, w))
@@ -187,13 +198,7 @@ def test_dropout_has_its_rate_and_scale(device):
         assert_close(x.grad.cpu(), torch.zeros(ROWS, 500).index_put([mask], dropped.detach()))
         seen.extend(dropped.detach())
 
-    all_masks = masks()
-    for mask in all_masks[:2]:
-        step(mask)
-    with xla_activity(device) as activity:
-        for mask in all_masks[2:]:
-            step(mask)
-    assert (activity.compiles, activity.fallbacks) == (0, [])
+    check_steps_settle(step, device)
     rows = torch.stack(seen)
     assert_close(rows.unique(), torch.tensor([0, 4 / 3]))
     assert abs((rows == 0).float().mean() - 0.25) < 0.01 and len(rows.unique(dim=0)) == len(rows)
