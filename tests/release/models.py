@@ -1,6 +1,6 @@
 """The small models that the release stored, and their inputs.
 
-The stored pickles name `Pair`, `Scaled`, `Model`, `rate` and `fill`, so those must stay in this module.
+The stored pickles name `Pair`, `Scaled`, `Model`, `Keyed`, `rate`, `fill` and `rmsprop`, so those must stay here.
 """
 
 from collections import OrderedDict, namedtuple
@@ -15,6 +15,7 @@ import torch_tpu_embed as te
 
 ROWS, DIM = 7, 3
 IDS = torch.tensor([[0, 2], [6, 2], [1, 5]])
+KEYS = torch.tensor([[2**40, -1], [7, 2**40], [-(2**63), 7], [0, 0]])
 BAGS = te.Ragged.from_lists([[1, 2, 2], [], [0, 6]])
 WEIGHTS = te.Ragged(torch.tensor([0.5, 2.0, 1.0, 3.0, 0.25]), BAGS.row_splits)
 
@@ -27,6 +28,11 @@ def rate():
 
 def fill(tensor):
     tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) / 16)
+
+
+def rmsprop(rows, slots, gradient, rate):
+    squares = 0.9 * slots["squares"] + 0.1 * gradient**2
+    return rows - rate * gradient / (squares.sqrt() + 0.01), {"squares": squares}
 
 
 class Scaled(nn.Embedding):
@@ -51,10 +57,35 @@ class Model(nn.Module):
     def forward(self):
         outputs = []
         for embedding in self.embeddings.values():
-            if isinstance(embedding, te.TPUEmbedding):
+            if hasattr(embedding, "tables"):
                 outputs += embedding([IDS] * len(embedding.tables))
             else:
                 outputs.append(getattr(embedding, "scaled", embedding)(IDS))
+        return [self.head(output.float()) for output in outputs]
+
+
+class Keyed(nn.Module):
+    """Every kind of table with keys. Each call in training mode brings new keys, so that vocabularies evict."""
+
+    def __init__(self):
+        super().__init__()
+        adam = te.Adam(0.05, bias_correction=True)
+        self.many = listed(
+            table("counted", adam, keys=te.Vocabulary(min_count=2)),
+            table("hashed", te.RowwiseAdagrad(0.2), keys=te.Hashed(seed=3)),
+            table("custom", te.CustomRule(rmsprop, {"squares": 0.5}, 0.05), rows=11, keys=te.Hashed()),
+        )
+        self.rows = te.Embedding(ROWS, DIM, padding_idx=-1, optimizer=te.Adagrad(0.2), keys=te.Vocabulary())
+        self.bags = te.EmbeddingBag(ROWS, DIM, optimizer=te.SGD(0.1), keys=te.Hashed(seed=5))
+        self.no_rule = te.Embedding(ROWS, DIM, keys=te.Vocabulary(evict=False))
+        self.no_rule.write_rows([7, 0], torch.arange(2.0 * DIM).view(2, DIM))
+        self.head = nn.Linear(DIM, 2)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self):
+        self.calls += self.training
+        keys = torch.cat([KEYS, torch.tensor([[100, 200]]) + self.calls])
+        outputs = [*self.many([keys] * 3), self.rows(keys), self.bags(keys), self.no_rule(keys)]
         return [self.head(output.float()) for output in outputs]
 
 
@@ -151,6 +182,15 @@ def converted(rule):
     )
     model.embeddings.tied.weight = model.embeddings.rows.weight
     return te.convert(model, rule, skip=["embeddings.skipped"])
+
+
+def mixed():
+    """A converted model, beside a `TPUEmbedding` and tables with keys."""
+    return nn.ModuleDict({"converted": converted(te.Adagrad(0.2)), "kinds": kinds_of_table(), "keyed": Keyed()})
+
+
+def each_part(model):
+    return [part() for part in model.values()]
 
 
 def moved():

@@ -1,12 +1,14 @@
-"""Makes the files in `fixtures/`: what the release stored, and what it then did with each object.
+"""Makes the files in `fixtures/`: what a release stored, and what it then did with each object.
 
-`python -m tests.release.stored [CASE...]` writes `CASE.pt` and `CASE.expected.pt`. The committed files come from a
-checkout of the release, made as `programs.py` says. Never rewrite them from later code.
+`python -m tests.release.stored CASE...` writes `CASE.pt` and `CASE.expected.pt`. The committed files come from a
+checkout of a release, made as `programs.py` says: 96af424 for the cases that start with `96af424_`, and 5351d5d for the
+others. Never rewrite them from later code.
 
 A case's `use` reads an object through the public API, trains it for a step, and reads it again. The expected file
 holds the result for the object that was stored, and a test compares that with the result for the loaded one.
 """
 
+import copy
 import dataclasses
 import os
 import sys
@@ -157,6 +159,69 @@ def _state_dicts(build, scheduled=True):
     return Case(lambda: [part.state_dict() for part in _trained_with_adam(build, scheduled)], use)
 
 
+def _with_adagrad(model):
+    """Unlike Adam, Adagrad makes state for every parameter at once, and so for the tables too."""
+    dense = torch.optim.Adagrad(model.parameters(), 0.03, lr_decay=0.1, initial_accumulator_value=0.2)
+    return dense, te.EmbeddingOptimizer(model, dense)
+
+
+def _adagrad_states():
+    model = models.drop_ins()
+    dense, optimizer = _with_adagrad(model)
+    _train(optimizer, model)
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "dense": dense.state_dict()}
+
+
+def _use_adagrad_states(states):
+    """The dense optimizer's own state dict is what a checkpoint's `extra` holds."""
+    results = {}
+    for route in ("optimizer", "dense"):
+        model = models.drop_ins()
+        dense, optimizer = _with_adagrad(model)
+        model.load_state_dict(states["model"])
+        (dense if route == "dense" else optimizer).load_state_dict(copy.deepcopy(states[route]))
+        for stage, values in _resume(model, None, optimizer).items():
+            results.setdefault(stage, {}).update({f"{route}{path}": value for path, value in values.items()})
+    return results
+
+
+def _mixed_and_optimizer():
+    model, optimizer = _with_adam(models.mixed, scheduled=False)
+    _train(optimizer, partial(models.each_part, model))
+    return model, optimizer
+
+
+def _served(model):
+    return {str(dtype): te.unconvert(model, dtype=dtype) for dtype in (None, torch.float16, torch.int8)}
+
+
+def _use_served(copies):
+    """It also changes a served vocabulary, as a server that follows training does."""
+
+    def read(served):
+        keyed = served["keyed"]
+        vocabularies = [keyed.rows, keyed.no_rule, keyed.many.tables["counted"]]
+        return [[table.keys(), table.read_rows(table.keys())] for table in vocabularies]
+
+    stored = plain({name: read(served) for name, served in copies.items()})
+    outputs = plain({name: models.each_part(served) for name, served in copies.items()})
+    for served in copies.values():
+        served["keyed"].rows.reset_rows([7])
+        served["keyed"].rows.write_rows([99], torch.ones(1, models.DIM))
+    return {"stored": stored, "outputs": outputs, "stepped": plain({name: read(one) for name, one in copies.items()})}
+
+
+def _served_states():
+    return {name: served.state_dict() for name, served in _served(_mixed_and_optimizer()[0]).items()}
+
+
+def _use_served_states(states):
+    copies = _served(models.mixed())
+    for name, served in copies.items():
+        served.load_state_dict(states[name])
+    return _use_served(copies)
+
+
 def _nested(embedding):
     return embedding(*models.nested_input())
 
@@ -259,6 +324,9 @@ STATE_DICTS = {
     "state_callable_rate": _state_dicts(models.callable_rate, scheduled=False),
     "state_kinds_of_table": _state_dicts(models.kinds_of_table),
     "state_drop_ins": _state_dicts(models.drop_ins),
+    "96af424_state_keys": _state_dicts(models.Keyed),
+    "96af424_state_dense_adagrad": Case(_adagrad_states, _use_adagrad_states),
+    "96af424_state_served": Case(_served_states, _use_served_states),
 }
 PICKLES = {
     "nested": _whole(models.nested, _nested),
@@ -277,6 +345,11 @@ PICKLES = {
     "prepare": Case(lambda: models.nested().prepare, _use_prepare),
     "batch": Case(_module_and_batches, _use_batches),
     "declarations": Case(_declarations, _use_declarations),
+    "96af424_model_and_optimizer": Case(
+        _mixed_and_optimizer, lambda parts: _resume(parts[0], models.each_part, parts[1])
+    ),
+    "96af424_nested": _whole(models.nested, _nested),
+    "96af424_served": Case(lambda: _served(_mixed_and_optimizer()[0]), _use_served),
 }
 FROM_XLA = {
     "xla": _whole(models.on_xla),
@@ -314,5 +387,5 @@ def _write(cases, sharded):
 if __name__ == "__main__":
     os.environ["PJRT_DEVICE"] = "CPU"
     for sharded in (False, True):
-        if chosen := [case for case in sys.argv[1:] or CASES if (case in FROM_A_MESH) == sharded]:
+        if chosen := [case for case in sys.argv[1:] if (case in FROM_A_MESH) == sharded]:
             run_child(_write, chosen, sharded, devices=CHIPS if sharded else 1)
