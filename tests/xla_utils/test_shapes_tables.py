@@ -45,3 +45,22 @@ def test_this_librarys_bags_pool_a_selection(device):
 
     result = shape_checked(pooled)(bags, ids.to(device), weights.to(device), mask.to(device))
     assert_close(result, pooled(stock, ids, weights, mask))
+
+
+@pytest.mark.parametrize("rule", [te.SGD(0.1, weight_decay_factor=0.5), te.Adam(0.1)], ids=["decay", "momentum"])
+@pytest.mark.parametrize("kind", [te.Embedding, te.EmbeddingBag])
+def test_an_empty_selection_steps_no_row(kind, rule, device):
+    table = kind(6, 3, optimizer=rule).to(device)
+    optimizer, ids = te.EmbeddingOptimizer(table), torch.tensor([[0, 1], [2, 3], [4, 5]]).to(device)
+    loss = shape_checked(lambda mask: table(ids[mask]).sum())
+
+    def rows_stepped(*mask):
+        before = table.weight.detach().cpu().clone()
+        loss(torch.tensor(mask).to(device)).backward()
+        optimizer.step()
+        sync(device)
+        return (table.weight.detach().cpu() != before).any(1).nonzero().flatten().tolist()
+
+    assert rows_stepped(True, True, True) == [0, 1, 2, 3, 4, 5]
+    assert rows_stepped(False, False, False) == []
+    assert rows_stepped(False, True, False) == [2, 3]

@@ -288,10 +288,10 @@ class Embedding(DropIn, nn.Embedding):
 
     @never_compiled
     @table_lookup
-    def _look_up(self, input: Tensor) -> Tensor:
+    def _look_up(self, input: Tensor, live: Tensor | None = None) -> Tensor:
         if tracers.needs_stock_lookup(table_ref(self).binding, input):
             return nn.Embedding.forward(self, input)
-        return functional.embedding(self._reader(), input, self.padding_idx)
+        return functional.embedding(self._reader(), input, self.padding_idx, live)
 
 
 class EmbeddingBag(DropIn, nn.EmbeddingBag):
@@ -369,7 +369,9 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
 
     @never_compiled
     @table_lookup
-    def _look_up(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+    def _look_up(
+        self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, live: Tensor | None = None
+    ) -> Tensor:
         if tracers.needs_stock_lookup(table_ref(self).binding, input, offsets, per_sample_weights):
             if not isinstance(input, Ragged):
                 return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)
@@ -377,7 +379,9 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
             options = self.mode, False, weights, True, self.padding_idx
             return F.embedding_bag(input.values, self.weight, input.row_splits, None, 2.0, False, *options)
         reader = self._reader(self.padding_idx)
-        return functional.embedding_bag(reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+        return functional.embedding_bag(
+            reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset, live
+        )
 
 
 @functools.cache

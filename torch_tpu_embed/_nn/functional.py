@@ -47,7 +47,8 @@ class Reader(NamedTuple):
 
 
 @outside_inference_mode()
-def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
+def embedding(reader: Reader, ids: Any, padding_idx: int | None, live: Tensor | None = None) -> Tensor:
+    """`live` broadcasts against device ids. Where it is false, an id reads zeros and steps no row."""
     if isinstance(ids, Tensor) and ids.is_nested:
         return _jagged_rows(reader, ids, padding_idx)
     feature = reader.feature
@@ -59,6 +60,8 @@ def embedding(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
         flat = ids.reshape(-1).long()
         samples = _runs(flat, math.prod(ids.shape[1:]))
         valid = reader.binding.lookups.device_checks.valid_ids(feature, flat, samples)
+        if live is not None:
+            valid = valid & live.expand(ids.shape).reshape(-1)
         rows = _device_rows(reader, flat, valid, length, padding_idx)
         return rows.view(*ids.shape, rows.shape[1])
 
@@ -89,7 +92,16 @@ def _jagged_rows(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
 
 
 @outside_inference_mode()
-def embedding_bag(reader: Reader, ids: Any, offsets: Any, weights: Any, mode: str, include_last_offset: bool) -> Tensor:
+def embedding_bag(
+    reader: Reader,
+    ids: Any,
+    offsets: Any,
+    weights: Any,
+    mode: str,
+    include_last_offset: bool,
+    live: Tensor | None = None,
+) -> Tensor:
+    """`live` is as in `embedding`."""
     subject = reader.feature.subject
     if weights is not None and mode != "sum":
         raise NotImplementedError(f"per_sample_weights is only supported for mode='sum' (got mode='{mode}').")
@@ -98,7 +110,9 @@ def embedding_bag(reader: Reader, ids: Any, offsets: Any, weights: Any, mode: st
         return bag_input(ids, offsets, weights, include_last_offset, subject)
 
     if reader.is_on_device(_values(ids), offsets, _values(weights)):
-        return (_unpooled_bags if reader.feature.table_keys else _device_bags)(reader, parse, mode)
+        if reader.feature.table_keys:
+            return _unpooled_bags(reader, parse, mode)
+        return _device_bags(reader, parse, mode, live)
     if mode == "max" or (getattr(_values(weights), "requires_grad", False) and torch.is_grad_enabled()):
         return _unpooled_bags(reader, parse, mode)
     feature = dataclasses.replace(reader.feature, combiner=mode)
@@ -153,7 +167,7 @@ def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> 
     return pool_rows(reader.kernels, rows, samples, bags.bag_count, mode, weights, None)
 
 
-def _device_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> Tensor:
+def _device_bags(reader: Reader, parse: Callable[[], BagInput], mode: str, live: Tensor | None) -> Tensor:
     feature, device, checks = reader.feature, reader.tensor.device, reader.binding.lookups.device_checks
 
     def read() -> BagInput:
@@ -187,6 +201,8 @@ def _device_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> Te
     if feature.padding_id is not None:
         absent = ids == feature.padding_id
         valid, samples = valid & ~absent, samples.masked_fill(absent, bags.bag_count)
+    if live is not None:
+        valid = valid & live.expand(bags.ids.shape).reshape(-1)
     rows = _device_rows(reader, ids, valid, length, None)
     return pool_rows(reader.kernels, rows, samples, bags.bag_count, mode, weights, width)
 

@@ -14,7 +14,11 @@ _Forward = TypeVar("_Forward", bound=Callable[..., Any])
 
 
 def table_lookup(forward: _Forward) -> _Forward:
-    """Make `shape_checked` run a module's `forward` as one operator, and hand it ordinary tensors."""
+    """Make `shape_checked` run a module's `forward` as one operator, and hand it ordinary tensors.
+
+    Where those are padded, `forward` also gets `live`: a mask that broadcasts against the ids, and is false for
+    the padding. It must not read or step a row for those entries.
+    """
 
     @functools.wraps(forward)
     def call(table: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -22,11 +26,11 @@ def table_lookup(forward: _Forward) -> _Forward:
             return forward(table, *args, **kwargs)
         leaves, structure = pytree.tree_flatten((args, kwargs))
 
-        def run(operands: list[Any]) -> Any:
+        def run(operands: list[Any], **live: torch.Tensor) -> Any:
             args, kwargs = pytree.tree_unflatten(operands, structure)
             token = pending_checks.set(None)
             try:
-                return forward(table, *args, **kwargs)
+                return forward(table, *args, **kwargs, **live)
             finally:
                 pending_checks.reset(token)
 
@@ -38,8 +42,8 @@ def table_lookup(forward: _Forward) -> _Forward:
     return cast(_Forward, call)
 
 
-def _run_padded(table: nn.Module, leaves: list[Any], run: Callable[[list[Any]], torch.Tensor]) -> Padded:
-    """Padding repeats a true id, so the lookup touches no further row unless nothing is selected."""
+def _run_padded(table: nn.Module, leaves: list[Any], run: Callable[..., torch.Tensor]) -> Padded:
+    """Padding repeats a true row of each argument, so it passes the table's checks of ids and weights."""
     name, tensors = type(table).__name__, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
         refuse(name, "on device ids whose number depends on data (look up all of them, then select)")
@@ -47,4 +51,5 @@ def _run_padded(table: nn.Module, leaves: list[Any], run: Callable[[list[Any]], 
         refuse(name, "with offsets, on ids whose number depends on data (pass a matrix of bags)")
     aligned = align(name, tensors)
     rows = (operand.repeating() for operand in aligned)
-    return aligned[0].with_rows(run([next(rows) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]))
+    operands = [next(rows) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    return aligned[0].with_rows(run(operands, live=aligned[0].live()))
