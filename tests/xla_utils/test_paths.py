@@ -206,11 +206,12 @@ def test_a_module_inside_one_node_is_refused():
         cut(trace("export", Around(frozen, first=Block(), second=Block()), torch.ones(4)), [], ["first"])
 
 
-def test_a_dynamic_size_is_read_from_the_feed():
+@pytest.mark.parametrize(("feed", "fetch"), [("table", "output"), ("embedding", "view")], ids=["paths", "nodes"])
+def test_a_dynamic_size_is_read_from_the_feed(feed, fetch):
     model = Around(lambda self, x: self.table(x).view(x.shape[0], -1), table=nn.Embedding(9, 4))
     program = torch.export.export(model, (torch.ones(3, 2).long(),), dynamic_shapes=({0: torch.export.Dim("n")},))
     rows = torch.randn(5, 2, 4)
-    assert_close(cut(program, ["table"], ["output"])(rows), (rows.view(5, 8),))
+    assert_close(cut(program, [feed], [fetch])(rows), (rows.view(5, 8),))
 
 
 def test_a_vmap_is_kept_whole():

@@ -18,7 +18,7 @@ _FILE_NAME = "exported.safetensors"
 
 
 def write(program: Program, folder: Path) -> None:
-    """A program without batch sizes is written in format 1, which every release reads."""
+    """Format 1 holds one code, and format 2 one for each batch size."""
     version = 2 if program.batch_sizes else 1
     codes = [{"parameters": code.parameters, "asserts": code.asserts} for code in program.codes]
     manifest = json.dumps(

@@ -33,7 +33,6 @@ class Names:
     """A config resolved against a graph.
 
     Attributes:
-        uses_paths: Whether any entry names something other than a node.
         module: The graph; with paths, a copy that has gained a node for each result that lacked one.
         feeds, fetches: What each entry of the config refers to.
     """
@@ -41,8 +40,7 @@ class Names:
     def __init__(self, traced: Traced, config: Config) -> None:
         self._traced, self.module = traced, as_graph_module(traced)
         entries: list[Feed | Fetch] = [*config.feeds, *config.fetches]
-        self.uses_paths = not _nodes(self.module).keys() >= {entry.node_name for entry in entries}
-        if self.uses_paths:
+        if not _nodes(self.module).keys() >= {entry.node_name for entry in entries}:
             self.module = copy_graph(self.module)
         self._nodes, self._paths = _nodes(self.module), ModulePaths(self.module)
         self._added: dict[tuple[Any, ...], fx.Node] = {}

@@ -60,8 +60,7 @@ def prune(graph_module: Traced, config: Config) -> fx.GraphModule:
             if fetch.node is node and fetch not in results:
                 results[fetch] = _add_fetch(cut, fetch, copies[node], taken)
     graph.output(tuple(results[fetch] for fetch in cut.fetches))
-    if names.uses_paths:  # a config of node names keeps the arguments that it has always had
-        _drop_inputs_read_for_sizes(graph, len(cut.feeds))
+    _drop_inputs_read_for_sizes(graph, len(cut.feeds))
     graph.lint()
     pruned = Rebuilt(module, graph)
     mark_fixed_sizes(pruned)
