@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 Callback = Callable[..., Any]
 
@@ -27,7 +28,8 @@ class VariantRegistry:
 
     It takes no arguments, and starts with no registrations. Dicts, lists and tuples are walked, up to 100 deep,
     and None stays None. Tensors have a shape, a copy, "zeros_like", "conj" and "add". Numbers and strings copy
-    as themselves. A registration overrides any of these defaults.
+    as themselves. A `PackedSequence` keeps its `batch_sizes` on the host, and operations apply to its `data`.
+    A registration overrides any of these defaults.
 
     Registering a key twice, or dispatching on one that has no callback, is a `ValueError`. Errors raised by a
     callback pass through unchanged.
@@ -119,7 +121,13 @@ class VariantRegistry:
             return self._find(key)(*operands, *extra)
         if depth == MAX_DEPTH:
             raise ValueError(f"the value is nested more than {MAX_DEPTH} deep, or contains itself; flatten it")
-        return _walk(operands, lambda entries: self._apply(key_of, entries, *extra, depth=depth + 1))
+
+        def visit(entries: list[Any]) -> Any:
+            return self._apply(key_of, entries, *extra, depth=depth + 1)
+
+        if isinstance(first, PackedSequence) and key[0] != "shape":
+            return _walk_packed(operands, visit, is_copy=key[0] == "copy")
+        return _walk(operands, visit)
 
     def _has_its_own_meaning(self, key: tuple[Hashable, ...]) -> bool:
         """Whether a subclass of a container has this op on another device, so that walking it would be wrong."""
@@ -172,6 +180,23 @@ def _walk(containers: list[Any], visit: Callable[[list[Any]], Any]) -> Any:
         raise ValueError(f"the sequences must have the same length, got {len(first)} and {len(last)}")
     build = getattr(first, "_make", tuple if isinstance(first, torch.Size) else type(first))
     return build([visit(list(entries)) for entries in zip(*containers)])
+
+
+def _walk_packed(sequences: list[PackedSequence], visit: Callable[[list[Any]], Any], is_copy: bool) -> PackedSequence:
+    """Only `data` holds values. The indices follow it to its device, and PyTorch reads `batch_sizes` on the host."""
+    first, last = sequences[0], sequences[-1]
+    if first is not last and _layout(first) != _layout(last):
+        raise ValueError(
+            "the packed sequences must have the same lengths and order, but their batch_sizes and sorted_indices are "
+            f"{repr(_layout(first))[:100]} and {repr(_layout(last))[:100]}; unpack them with pad_packed_sequence"
+        )
+    fields = ("data", "sorted_indices", "unsorted_indices") if is_copy else ("data",)
+    return first._replace(**{field: visit([getattr(one, field) for one in sequences]) for field in fields})
+
+
+def _layout(sequence: PackedSequence) -> tuple[list[int], list[int]]:
+    sizes, order = sequence.batch_sizes.tolist(), sequence.sorted_indices
+    return sizes, list(range(sizes[0])) if order is None else order.tolist()
 
 
 def _shape_key(cls: type) -> tuple[Hashable, ...]:

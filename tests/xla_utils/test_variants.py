@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.testing import assert_close
 
 import torch_tpu_embed as te
@@ -160,6 +161,24 @@ def test_a_whole_batch_moves(device):
     assert {moved["bags"].values.device.type, moved["dense"][0].device.type} == {device}
     assert (moved["step"], moved.pop("split")) == (7, "train")
     assert variants.shape(moved) == {"bags": (2, None), "dense": [(2, 3)], "step": ()}
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_packed_sequence_moves_as_its_own_method_moves_it(is_sorted, device):
+    packed = pack_sequence([torch.randn(n, 2) for n in ([3, 1] if is_sorted else [1, 3])], enforce_sorted=is_sorted)
+    (moved,) = variants.copy("host_to_device", [packed], lambda tensor: tensor.to(device))
+    assert type(moved) is type(packed) and moved.batch_sizes.is_cpu
+    assert_close(moved, packed.to(device))
+    assert_close(variants.copy("device_to_host", moved, torch.Tensor.cpu), packed)
+
+
+def test_operations_on_a_packed_sequence_leave_its_lengths_and_order():
+    rows = [torch.randn(1, 2), torch.randn(3, 2)]
+    a, b, other = (pack_sequence(sequences, enforce_sorted=False) for sequences in (rows, rows, rows[::-1]))
+    assert_close(unpack_sequence(variants.binary("add", "cpu", a, b)), [row * 2 for row in rows])
+    assert_close(unpack_sequence(variants.unary("zeros_like", "cpu", a)), [row * 0 for row in rows])
+    with pytest.raises(ValueError, match="same lengths and order"):
+        variants.binary("add", "cpu", a, other)
 
 
 def test_dicts_are_added_by_key_and_a_parameter_is_a_tensor():
