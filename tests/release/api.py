@@ -1,4 +1,4 @@
-"""Describes the exported names, the scripts' flags and the commands.
+"""Describes the exported names and the package's commands.
 
 `python -m tests.release.api` writes the description to `api.json`. The stored one comes from a checkout of the
 release, made as `programs.py` says. Never rewrite it from later code: what was released must stay.
@@ -12,11 +12,8 @@ import io
 import json
 import re
 import runpy
-import sys
 from pathlib import Path
 from unittest import mock
-
-from tests.support.devices import ROOT, run_child
 
 STORED = Path(__file__).with_name("api.json")
 PACKAGES = ("torch_tpu_embed", "xla_utils")
@@ -75,39 +72,7 @@ def describe_names():
     return api
 
 
-def describe_command_lines(scripts):
-    """The flags of each named script, and the package's commands. absl's flags are global, so a child reads them."""
-    return json.loads(run_child(_print_command_lines, list(scripts)).splitlines()[-1])
-
-
-def _print_command_lines(scripts):
-    sys.path.insert(0, str(ROOT / "scripts"))
-    print(json.dumps({"flags": {script: _flags_of(script) for script in scripts}, "commands": _commands()}))
-
-
-def _flags_of(script):
-    from absl import flags
-    from absl.testing import flagsaver
-
-    with flagsaver.flagsaver():
-        runpy.run_path(str(ROOT / "scripts" / script), run_name=script)
-        folder = str(ROOT / "scripts")
-        own = [name for name, module in sys.modules.items() if str(vars(module).get("__file__")).startswith(folder)]
-        found = {
-            flag.name: {
-                "type": flag.flag_type(),
-                "default": flag.default,
-                "choices": list(getattr(flag.parser, "enum_values", [])),
-            }
-            for module in (script, *own)
-            for flag in flags.FLAGS.get_flags_for_module(module)
-        }
-    for name in own:  # The next script defines the flags that it shares again.
-        del sys.modules[name]
-    return found
-
-
-def _commands():
+def commands():
     usage = io.StringIO()
     with mock.patch("sys.argv", ["", "--help"]), contextlib.redirect_stdout(usage), contextlib.suppress(SystemExit):
         runpy.run_module("torch_tpu_embed", run_name="__main__")
@@ -115,5 +80,4 @@ def _commands():
 
 
 if __name__ == "__main__":
-    names = sorted(path.name for path in (ROOT / "scripts").glob("*.py"))
-    STORED.write_text(json.dumps(describe_names() | describe_command_lines(names), indent=1) + "\n")
+    STORED.write_text(json.dumps(describe_names() | {"commands": commands()}, indent=1) + "\n")

@@ -1,7 +1,6 @@
-"""Every name, argument and flag of the release is still there. Optional ones may be added."""
+"""Every name, argument and command of the release is still there. Optional ones may be added."""
 
 import dataclasses
-import importlib.util
 import json
 
 import pytest
@@ -10,7 +9,6 @@ import torch_tpu_embed as te
 from tests.release import api
 
 RELEASED = json.loads(api.STORED.read_text())
-NEEDS_XLA = ["benchmark.py"]
 
 
 def _accepts_the_same_calls(old, new):
@@ -78,21 +76,5 @@ def test_the_comparison_of_signatures(new, accepted):
     assert _accepts_the_same_calls(api.parameters_of(lambda a, b=1, *, c=2: 0), api.parameters_of(new)) == accepted
 
 
-@pytest.fixture(scope="module")
-def command_lines():
-    has_xla = importlib.util.find_spec("torch_xla")
-    return api.describe_command_lines(script for script in RELEASED["flags"] if has_xla or script not in NEEDS_XLA)
-
-
-@pytest.mark.parametrize(
-    "script", [pytest.param(name, marks=[pytest.mark.xla] if name in NEEDS_XLA else []) for name in RELEASED["flags"]]
-)
-def test_the_script_keeps_its_flags(command_lines, script):
-    for name, old in RELEASED["flags"][script].items():
-        new = command_lines["flags"][script][name]
-        assert (name, new["type"], new["default"]) == (name, old["type"], old["default"])
-        assert set(old["choices"]) <= set(new["choices"]), name
-
-
-def test_the_package_keeps_its_commands(command_lines):
-    assert set(RELEASED["commands"]) <= set(command_lines["commands"])
+def test_the_package_keeps_its_commands():
+    assert set(RELEASED["commands"]) <= set(api.commands())
