@@ -89,7 +89,6 @@ def test_a_pickle_names_only_exported_classes():
     features = [te.FeatureConfig(te.TableConfig(7, 3, optimizer=rule)) for rule in [*models.rules().values(), None]]
     stock = nn.ModuleDict({"rows": nn.Embedding(7, 3), "bags": nn.EmbeddingBag(7, 3), "own": models.Scaled(2)})
     model = nn.ModuleList([te.TPUEmbedding(features), te.convert(stock, te.Adagrad()), te.Embedding(7, 3)])
-    batch = model[0].prepare([models.BAGS] * len(features))
     optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.SGD(model.parameters()))
-    named = classes_named_by([model, optimizer, features, model[0].prepare, batch, models.BAGS, model[1].rows.weight])
-    assert {"TPUEmbedding", "EmbeddingOptimizer", "Batch"} <= {name.split(".")[0] for name in named} <= set(te.__all__)
+    named = classes_named_by([model, optimizer, features, model[0].prepare, models.BAGS, model[1].rows.weight])
+    assert {"TPUEmbedding", "EmbeddingOptimizer", "Ragged"} <= {name.split(".")[0] for name in named} <= set(te.__all__)

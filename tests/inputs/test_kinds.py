@@ -149,3 +149,26 @@ def test_batches_cross_loaders_whole_and_a_bad_id_raises_in_the_loop(device):
             assert lengths.device.type == device
             seen.append(embedding(batch).flatten().tolist())
     assert seen == [[1, 5], [0, 6]]
+
+
+@pytest.mark.parametrize("keys", [None, te.Hashed(), te.Vocabulary()], ids=["rows", "hashed", "vocabulary"])
+def test_a_batch_survives_pickling_with_its_weights_skips_and_errors(keys):
+    table = te.TableConfig(6, 2, keys=keys)
+    embedding = te.TPUEmbedding([te.FeatureConfig(table), te.FeatureConfig(table)], small.SGD)
+
+    def sent(*arguments):
+        return pickle.loads(pickle.dumps(embedding.prepare(*arguments)))
+
+    arguments = [small.bags([1, 4], [], [4]), None], [small.bags([1.0, 3.0], [], [2.0]), None]
+    found, skipped = embedding(sent(*arguments))
+    assert skipped is None and found[0].all() and torch.equal(found, embedding(*arguments)[0])
+    with pytest.raises(RuntimeError, match=r"row_splits\[1\] is 9"):
+        embedding(sent([te.Ragged([1], [0, 9]), None]))
+
+
+def test_a_batch_fits_only_the_keys_that_it_was_prepared_for():
+    first, second = (
+        te.TPUEmbedding(te.FeatureConfig(te.TableConfig(6, 2, keys=te.Hashed(seed))), small.SGD) for seed in (1, 2)
+    )
+    with pytest.raises(ValueError, match="another configuration"):
+        second(first.prepare(torch.tensor([7])))

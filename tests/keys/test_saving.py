@@ -69,7 +69,7 @@ def test_a_run_that_evicts_resumes_exactly(way, device, tmp_path):
 
 def test_a_pickle_names_only_exported_classes():
     module = train(make(), range(1))
-    named = classes_named_by([module, module.prepare(*twins.batch(twins.KEYS, 0)), make(keys=te.Hashed())])
+    named = classes_named_by([module, module.prepare, make(keys=te.Hashed())])
     assert {"Hashed", "Vocabulary"} <= {name.split(".")[0] for name in named} <= set(te.__all__)
 
 

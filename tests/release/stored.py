@@ -260,22 +260,6 @@ def _use_prepare(prepare):
     return _resume(_new_nested(), lambda embedding: embedding(prepare(*models.nested_input())))
 
 
-def _module_and_batches():
-    embedding = _trained(models.nested, _nested)
-    features, weights = models.nested_input()
-    bad = {**features, "pair": models.Pair(models.BAGS, torch.tensor([0, 1, 50]))}
-    return embedding, embedding.prepare(features, weights), embedding.prepare(bad)
-
-
-def _use_batches(stored):
-    embedding, batch, bad = stored
-    try:
-        embedding(bad)
-    except te.InvalidIdError as error:
-        return _resume(embedding, lambda module: module(batch)) | {"error": {"names_the_id": "id 50" in str(error)}}
-    raise AssertionError("The Batch has lost its error.")
-
-
 def _declarations():
     initial = np.linspace(-1, 1, models.ROWS * models.DIM).reshape(models.ROWS, models.DIM)
     options = {"quantization_config": te.QuantizationConfig(9, -1.0, 1.0), "dtype": torch.bfloat16, "trainable": False}
@@ -343,7 +327,6 @@ PICKLES = {
     "only_table": Case(_only_table, lambda table: {"stored": _read(table, te.EmbeddingOptimizer(table))}),
     "model_and_optimizer": Case(lambda: _trained_with_adam(models.tied_drop_ins, True)[:2], _resume_parts),
     "prepare": Case(lambda: models.nested().prepare, _use_prepare),
-    "batch": Case(_module_and_batches, _use_batches),
     "declarations": Case(_declarations, _use_declarations),
     "96af424_model_and_optimizer": Case(
         _mixed_and_optimizer, lambda parts: _resume(parts[0], models.each_part, parts[1])

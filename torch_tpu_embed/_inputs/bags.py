@@ -1,7 +1,7 @@
 """Turns every kind of input into one form: valid ids, the bags that they fall in, and their gains."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ class Feature:
     padding_id: int | None = None
     drops_invalid_ids: bool = False
     key: str = ""  # in a KeyedJaggedTensor
-    table_keys: Keys = field(default=None, repr=False)
+    table_keys: Keys = None
 
 
 class Bags(NamedTuple):

@@ -1,6 +1,5 @@
 """`Batch`, and `Inputs`, which makes one from a user's features."""
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from torch_tpu_embed._config import Hashed, Vocabulary
 from torch_tpu_embed._inputs import errors, kinds
 from torch_tpu_embed._inputs.bags import Bags, Feature, make_bags
-from torch_tpu_embed._inputs.entries import Entries, StackBatch, stack_bags
+from torch_tpu_embed._inputs.entries import StackBatch, stack_bags
 from torch_tpu_embed._inputs.key_batch import KeyBatch
 from torch_tpu_embed._inputs.keyed import is_keyed_jagged, split_keyed
 from torch_tpu_embed._inputs.structure import Structure
@@ -26,7 +25,8 @@ class Batch:
     """Checked, deduplicated ids, as `TPUEmbedding.prepare` returns them. Its constructor and contents are private.
 
     It holds no tensors, so loaders leave it on the host. Bad input travels inside it and is raised by the
-    lookup, because `MpDeviceLoader` would turn an exception into a silent end of the epoch.
+    lookup, because `MpDeviceLoader` would turn an exception into a silent end of the epoch. It is pickled to travel
+    between processes that run the same version of this package, and is no format for storing data.
 
     Example:
         >>> embedding = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(100, 4)), te.SGD())
@@ -53,33 +53,11 @@ class Batch:
             return f"Batch(error={self._error!r})"
         return f"Batch(ids={sum(map(_id_count, self._stacks))})"
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """The form that pickle gives any class with slots, with the inner classes as plain tuples."""
-        state = {name: getattr(self, name) for name in self.__slots__}
-        return None, {**state, "_stacks": [_pickled(share) for share in self._stacks]}
-
-    def __setstate__(self, pickled: tuple[None, dict[str, Any]]) -> None:
-        _, state = pickled
-        self._fingerprint, self._dropped, self._error = state["_fingerprint"], state["_dropped"], state["_error"]
-        self._skipped = state.get("_skipped", ())
-        self._stacks = [_restored(share) for share in state["_stacks"]]
-
 
 def _id_count(share: StackBatch | KeyBatch) -> int:
     if isinstance(share, KeyBatch):
         return sum(len(bags.ids) for bags in share.bags)
     return sum(len(part.addresses) for part in share.parts)
-
-
-def _pickled(share: StackBatch | KeyBatch) -> Any:
-    return share.pickled() if isinstance(share, KeyBatch) else ([tuple(part) for part in share.parts], share.shapes)
-
-
-def _restored(pickled: Any) -> StackBatch | KeyBatch:
-    if isinstance(pickled, dict):
-        return KeyBatch.restore(pickled)
-    parts, shapes = pickled
-    return StackBatch(tuple(Entries.restore(*part) for part in parts), shapes)
 
 
 class Contents(NamedTuple):
@@ -119,17 +97,14 @@ class Inputs:
 
     def __init__(self, structure: Structure, features: Sequence[Feature], routes: Sequence[Route]) -> None:
         self.structure, self.features, self.routes = structure, tuple(features), list(routes)
-        # Pickled batches carry this digest, so the text must stay the same for the same configuration.
         description = repr((structure.outline(), self.features, self.routes))
-        if any(keys := [feature.table_keys for feature in self.features]):
-            description += repr(keys)
         self._fingerprint = hashlib.sha256(description.encode()).hexdigest()
 
     def pickled(self) -> dict[str, Any]:
         """The plain values that `restore` takes."""
         return {
             "structure": self.structure.skeleton(),
-            "features": [_pickled_feature(feature) for feature in self.features],
+            "features": [dict(vars(feature)) for feature in self.features],
             "routes": [(route.row_map.sizes, route.row_map.shards, *route[1:]) for route in self.routes],
         }
 
@@ -182,16 +157,11 @@ class Inputs:
         """The only way into a batch. One that was made for other tables has only an error."""
         if batch._fingerprint != self._fingerprint:
             error = ValueError(
-                "This Batch was prepared for another configuration of tables, features or shards. "
-                "Make it with this module's own prepare."
+                "This Batch was prepared for another configuration of tables, features or shards, or by another "
+                "version of this package. Make it with this module's own prepare."
             )
             return Contents((), (), error)
         return Contents(batch._stacks, batch._dropped, batch._error, batch._skipped)
-
-
-def _pickled_feature(feature: Feature) -> dict[str, Any]:
-    values = {field.name: getattr(feature, field.name) for field in dataclasses.fields(feature)}
-    return {name: value for name, value in values.items() if name != "table_keys" or value}
 
 
 def with_hashed_rows(feature: Feature, bags: Bags) -> Bags:

@@ -25,18 +25,8 @@ class Entries(NamedTuple):
     order: np.ndarray  # [entries] int32: the entries, sorted by address
     order_splits: np.ndarray  # [rows + 1] int32: divides `order` into one run for each distinct address
 
-    @staticmethod
-    def restore(addresses: np.ndarray, splits: Any, gains: Any, *by_address: np.ndarray) -> "Entries":
-        """Entries from a pickle. Compiled code trusts their runs, so those are checked."""
-        distinct, order, order_splits = (array.astype(np.int32, copy=False) for array in by_address)
-        count = len(addresses)
-        is_whole: Any = len(order) == count and len(order_splits) == len(distinct) + 1
-        is_whole &= (gains is None or len(gains) == count) and (not count or order.view(np.uint32).max() < count)
-        for runs in (order_splits, splits):
-            is_whole &= runs is None or (runs[0] == 0 and runs[-1] == count and (runs[1:] >= runs[:-1]).all())
-        if not is_whole:
-            raise ValueError("This pickled Batch is damaged. Make it again with prepare.")
-        return Entries(addresses, splits, gains, distinct, order, order_splits)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, tuple(self)
 
     def bags(self) -> np.ndarray:
         """The bag of each entry."""
@@ -68,6 +58,19 @@ class Entries(NamedTuple):
             splits = self.splits[first : last + 1]
             run = slice(splits[0], splits[-1])
             yield self.addresses[run], splits - splits[0], None if self.gains is None else self.gains[run]
+
+
+def _unpickled(*arrays: Any) -> Entries:
+    """Compiled code trusts the runs of `Entries`, so those that come from another process are checked."""
+    addresses, splits, gains, distinct, order, order_splits = arrays
+    count = len(addresses)
+    is_whole = len(order) == count and len(order_splits) == len(distinct) + 1
+    is_whole &= (gains is None or len(gains) == count) and (not count or order.view(np.uint32).max() < count)
+    for runs in (order_splits, splits):
+        is_whole &= runs is None or (runs[0] == 0 and runs[-1] == count and (runs[1:] >= runs[:-1]).all())
+    if not is_whole:
+        raise ValueError("This pickled Batch is damaged. Make it again with prepare.")
+    return Entries(*arrays)
 
 
 class StackBatch(NamedTuple):

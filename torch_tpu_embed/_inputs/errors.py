@@ -38,9 +38,6 @@ class InvalidIdError(IndexError, ValueError):
 class InvalidInputError(ValueError, RuntimeError):
     """Input that `torch.nn`'s modules refuse with a RuntimeError, which their callers may catch."""
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ValueError, self.args  # A `Batch` may carry it, and pickles name only exported classes.
-
 
 def check_size(count: int, what: str, subject: str) -> None:
     if count > MAX_ENTRIES:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,10 +64,3 @@ class KeyBatch(NamedTuple):
                 splits = np.concatenate([[0], np.cumsum(known)])[splits]
             resolved.append(Bags(ids, splits, gains, shape))
         return resolved
-
-    def pickled(self) -> dict[str, Any]:
-        return {"queries": [tuple(query) for query in self.queries], "bags": [tuple(bags) for bags in self.bags]}
-
-    @staticmethod
-    def restore(pickled: dict[str, Any]) -> "KeyBatch":
-        return KeyBatch(tuple(Query(*one) for one in pickled["queries"]), tuple(Bags(*one) for one in pickled["bags"]))
