@@ -87,3 +87,65 @@ def test_namedtuples_match_by_name_if_they_have_the_same_fields():
     for features in (Swapped(item=four, user=one), Other(one, four)):
         result = embedding(features)
         assert (flat(result.user), flat(result.item)) == ([2], [5])
+
+
+def in_a_record(array):
+    """A field of a packed record: its strides are no multiple of its size, and it is not aligned."""
+    records = np.zeros(array.shape, [("pad", "i1"), ("field", array.dtype)])
+    records["field"] = array
+    return records["field"]
+
+
+LAYOUTS = {
+    "reversed": lambda array: np.flip(np.flip(array).copy()),
+    "read-only": lambda array: np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape),
+    "byte-swapped": lambda array: array.astype(array.dtype.newbyteorder()),
+    "in a record": in_a_record,
+    "long": lambda array: array.astype(np.longdouble if array.dtype.kind == "f" else np.ulonglong),
+}
+
+
+def every_use(given, length, keys, rule):
+    """What each call that takes an array returns, when `given` lays the arrays out."""
+    torch.manual_seed(0)
+    ids, gains, splits = given(np.arange(length) + 1), given(np.arange(length) + 0.5), given(np.array([0, length]))
+    rows, queries = given(np.arange(length * 2.0).reshape(length, 2)), torch.randn(length, 2)
+    initializer = None if keys else given(np.arange(12.0).reshape(6, 2))
+    model = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(6, 2, initializer, keys=keys, name="t")), rule)
+    table, bags, weights = model.tables["t"], te.Ragged(ids, splits), te.Ragged(gains, splits)
+    table.write_rows(ids, rows)
+    served = te.unconvert(model, dtype=torch.int8)
+    served.tables["t"].write_rows(ids, rows)
+    results = [
+        model(ids),
+        model(bags, weights),
+        model(te.Ragged.from_lengths(ids, given(np.array([length])))),
+        table.read_rows(ids),
+        None if isinstance(keys, te.Hashed) else table.top_k(queries[:1], 1, exclude=bags),
+        None if keys else table.cross_entropy(queries, ids),
+        te.sampled_softmax(queries, queries, ids, log_q=gains),
+        served(ids),
+        served((ids, given(np.array([0]))), gains),
+        served.tables["t"].read_rows(ids),
+    ]
+    table.reset_rows(ids)
+    return [*results, table.read_rows(ids)]
+
+
+@pytest.fixture
+def _repeat_warnings():
+    """torch otherwise warns of a read-only array once in a process."""
+    torch.set_warn_always(True)
+    yield
+    torch.set_warn_always(False)
+
+
+@pytest.mark.usefixtures("_repeat_warnings")
+@pytest.mark.filterwarnings("error:The given NumPy array is not writable")
+@pytest.mark.parametrize("rule", [None, small.SGD], ids=["no rule", "sgd"])
+@pytest.mark.parametrize("keys", [None, te.Hashed(), te.Vocabulary()], ids=["rows", "hashed", "vocabulary"])
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_array_is_read_in_any_layout(layout, length, keys, rule):
+    found, expected = (every_use(given, length, keys, rule) for given in (LAYOUTS[layout], np.array))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

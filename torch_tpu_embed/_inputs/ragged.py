@@ -65,7 +65,10 @@ def _as_list(row: Any, index: int) -> Any:
 
 
 def as_array(values: Any, subject: str) -> np.ndarray:
-    """A NumPy, pandas or pyarrow array as NumPy's. Conversion would hide its missing values, so they raise."""
+    """A NumPy, pandas or pyarrow array as NumPy's, laid out as torch can read it. It may be read-only.
+
+    Conversion would hide its missing values, so they raise.
+    """
     if isinstance(values, np.ndarray):
         check_size(values.size, "values", subject)  # A broadcast view takes no memory until it is copied.
     if np.ma.isMaskedArray(values):
@@ -85,6 +88,18 @@ def as_array(values: Any, subject: str) -> np.ndarray:
     is_widened = array.dtype == np.float64 and isinstance(values, list | tuple) and array.ndim == 1
     if is_widened and array.max(initial=0) >= 2**63 and all(type(one) is int and one >= 0 for one in values):
         return np.array(values, np.uint64)  # NumPy makes floats of integers on both sides of 2**63.
+    return _in_torch_layout(array) if array.dtype.kind in "fiub" else array
+
+
+def _in_torch_layout(array: np.ndarray) -> np.ndarray:
+    """The array, or a copy if torch lacks its dtype or refuses its strides.
+
+    The flags do not tell: NumPy calls an axis of one element contiguous, whatever its stride.
+    """
+    dtype = np.dtype(f"{array.dtype.kind}{min(array.itemsize, 8)}")  # in native byte order, and no long double
+    has_odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if has_odd_strides or not array.flags.aligned or array.dtype != dtype or array.dtype.char != dtype.char:
+        return array.astype(dtype, order="C")
     return array
 
 
@@ -97,4 +112,4 @@ def as_tensor(name: str, values: Any) -> Tensor:
     if array.dtype.kind not in "fiub":
         problem = f"{name} must hold numbers of at most 64 bits. Received: {_checks.show(values)}"
         raise ValueError(problem + hint_for_text(array))
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._inputs import errors
 from torch_tpu_embed._inputs.bags import Feature
-from torch_tpu_embed._inputs.ragged import Ragged, as_array
+from torch_tpu_embed._inputs.ragged import Ragged, as_array, as_tensor
 from torch_tpu_embed._keys.hashing import as_key
 
 
@@ -46,7 +46,7 @@ def dense(value: Any, name: str, subject: str) -> Tensor:
     if not isinstance(value, Tensor) and hasattr(value, "__array__"):
         array = as_array(value, subject)
         if array.dtype.kind in "fiub":
-            return torch.from_numpy(array.copy())
+            return as_tensor(name, array)
     if not isinstance(value, Tensor) or value.is_nested or value.layout != torch.strided:
         raise TypeError(
             f"{subject}: a served model takes {name} as a dense tensor, and bags also as the pair (values, offsets) "
