@@ -21,6 +21,7 @@ from tests.distributed import worlds
 NEEDS = {
     "xla": ("XLA, whose wheels are for Linux x86-64", ["torch_xla"]),
     "jax": ("the `jax` extra", ["torch_xla", "jax", "jax_tpu_embedding"]),
+    "torchrec": ("TorchRec, whose FBGEMM has wheels for Linux x86-64", ["fbgemm_gpu", "torchrec"]),
     "tpu_compiler": ("the TPU compiler", ["torch_xla", "jax", "libtpu"]),
 }
 

@@ -166,7 +166,7 @@ def _checked_weights(feature: Feature, grouped: _Grouped, weights: np.ndarray) -
     if grouped.sequence_length:
         raise ValueError(
             f"{feature.subject}: weights were given, but this is a sequence feature, whose ids are not "
-            "combined. Leave them out, and scale the result."
+            "combined. Pass weights=False, and scale the result."
         )
     if weights.dtype.kind not in "fiub":
         raise ValueError(f"{feature.subject}: weights must be real numbers. Received {weights.dtype}.")

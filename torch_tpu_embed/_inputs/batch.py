@@ -11,7 +11,7 @@ from torch_tpu_embed._inputs import errors, kinds
 from torch_tpu_embed._inputs.bags import Bags, Feature, make_bags
 from torch_tpu_embed._inputs.entries import StackBatch, stack_bags
 from torch_tpu_embed._inputs.key_batch import KeyBatch
-from torch_tpu_embed._inputs.keyed import is_keyed_jagged, split_keyed
+from torch_tpu_embed._inputs.keyed import is_keyed_jagged, split_keyed, with_weights
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._keys.hashing import hashed_rows
 from torch_tpu_embed._plan import RowMap, StackPlan
@@ -116,13 +116,17 @@ class Inputs:
     def read(self, features: Any, weights: Any) -> list[Bags]:
         """The checked bags of each feature, or `SKIPPED`."""
         all_ids: Sequence[Any]
+        all_weights: Sequence[Any]
         if is_keyed_jagged(features):
-            if weights is not None:
-                raise ValueError("A KeyedJaggedTensor carries its own weights. Leave `weights` out.")
-            all_ids, all_weights = split_keyed(features, self.features)
+            all_ids, all_weights = split_keyed(features, self.features, weights)
         else:
             all_ids = self.structure.flatten(features, "features", optional=True)
-            all_weights = self.structure.flatten(weights, "weights", optional=True)
+            given = (
+                [False] * len(all_ids)
+                if weights is False
+                else self.structure.flatten(weights, "weights", optional=True)
+            )
+            all_ids, all_weights = zip(*map(with_weights, all_ids, given))
         inputs = {i: kinds.read(ids, self.features[i].subject) for i, ids in enumerate(all_ids) if ids is not None}
         if not inputs:
             raise ValueError("Every feature is None. Give at least one; Tensor, SparseTensor or RaggedTensor expected.")

@@ -111,6 +111,17 @@ def jagged(values: np.ndarray, splits: np.ndarray, subject: str, field: str = "r
     return Jagged(values, splits.astype(np.int64, copy=False))
 
 
+def splits_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def join_runs(starts: np.ndarray, lengths: np.ndarray, subject: str) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of runs that may repeat or leave gaps, one run after another, and their splits in that order."""
+    splits = splits_of(lengths)
+    errors.check_size(int(splits[-1]), "values", subject)
+    return np.repeat(starts - splits[:-1], lengths) + np.arange(splits[-1]), splits
+
+
 def _nested(tensor: Any, subject: str) -> Jagged:
     if tensor.dim() != 2:
         raise ValueError(f"{subject}: Only rank 2 ragged tensor is supported. Received rank {tensor.dim()}.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tpu_embed import _checks
-from torch_tpu_embed._inputs import kinds
+from torch_tpu_embed._inputs import keyed, kinds
 from torch_tpu_embed._inputs.errors import InvalidIdError, not_integers
 from torch_tpu_embed._inputs.ragged import Ragged, as_tensor
 
@@ -51,6 +51,7 @@ def exclusions(subject: str, exclude: Any, count: int) -> tuple[np.ndarray, np.n
     """The ids that `count` queries exclude, after the number of the query that each belongs to."""
     if exclude is None:
         return np.empty(0, np.int64), np.empty(0, np.int64)
+    exclude = keyed.as_ragged(exclude)
     if not isinstance(exclude, Ragged) and not (isinstance(exclude, Tensor) and exclude.is_nested):
         raise TypeError(
             f"{subject}: exclude must be a Ragged with a bag of ids for each query, as Ragged.from_lists makes. "

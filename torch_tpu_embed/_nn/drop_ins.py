@@ -15,6 +15,7 @@ from torch_tpu_embed._core.initial import initial_values
 from torch_tpu_embed._core.placement import Placement
 from torch_tpu_embed._devices import Device, place
 from torch_tpu_embed._inputs.bags import Feature
+from torch_tpu_embed._inputs.keyed import with_weights
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._keys.hashing import as_key
@@ -372,6 +373,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
     def _look_up(
         self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, live: Tensor | None = None
     ) -> Tensor:
+        input, per_sample_weights = with_weights(input, per_sample_weights)
         if tracers.needs_stock_lookup(table_ref(self).binding, input, offsets, per_sample_weights):
             if not isinstance(input, Ragged):
                 return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)

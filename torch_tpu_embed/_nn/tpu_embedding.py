@@ -104,6 +104,7 @@ class TPUEmbedding(nn.Module):
                 a sparse tensor, or a `Ragged`. Dense ids `[B]` are looked up one by one; in any other input the
                 last axis is the bag. A feature given as None is skipped, so one tower of a model can run alone.
             weights: None, or in the same structure, None or a weight for each id of a sparse or ragged feature.
+                False ignores the weights that TorchRec's `KeyedJaggedTensor` or `JaggedTensor` carries.
 
         Returns:
             The activations in that structure: `[B, dim]`, or `[B, max_sequence_length, dim]` for a sequence,
