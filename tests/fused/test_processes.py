@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,8 +15,8 @@ from torch.utils.data import DataLoader
 
 import torch_tpu_embed as te
 from tests.fused.support import make, train
-from tests.support.devices import run_child
-from torch_tpu_embed._compiled import jit
+from tests.support.devices import ROOT, run_child
+from torch_tpu_embed._compiled import jit, process
 from torch_tpu_embed._inputs import sorting
 
 
@@ -50,6 +51,33 @@ def _fork_and_compare():
 def test_a_later_process_compiles_nothing_and_its_forks_work():
     _train()
     run_child(_fork_and_compare)
+
+
+@pytest.mark.parametrize(
+    ("way", "when"),
+    [
+        ("multiprocessing", "after the import"),
+        ("os", "before the import"),
+        pytest.param("multiprocessing", "before the import", marks=pytest.mark.exhaustive),
+        pytest.param("os", "after the import", marks=pytest.mark.exhaustive),
+        pytest.param("libc", "after the import", marks=pytest.mark.exhaustive),
+        pytest.param("libc", "before the import", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_fork_before_any_lookup_can_prepare(way, when):
+    done = subprocess.run([sys.executable, "-m", "tests.fused.forks", way, when], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
+
+
+def _tell_forks_without_proc():
+    process._STATUS = Path(os.devnull, "missing")
+    assert not process.is_forked() and not process._started_as_a_fork()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(process._started_as_a_fork) and pool.apply(process.is_forked)
+
+
+def test_only_a_fork_gives_up_openmp_and_a_pool_is_known_without_proc():
+    run_child(_tell_forks_without_proc)
 
 
 def _repeat():

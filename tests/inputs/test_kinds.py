@@ -172,3 +172,16 @@ def test_a_batch_fits_only_the_keys_that_it_was_prepared_for():
     )
     with pytest.raises(ValueError, match="another configuration"):
         second(first.prepare(torch.tensor([7])))
+
+
+def test_bfloat16_weights_are_read_exactly():
+    weights = torch.tensor([[-1.5, 0], [3e-30, 0], [7e20, 0]], dtype=torch.bfloat16)[:, 0]
+    found = small.embedding()(bags([0], [0], [0]), te.Ragged(weights, [0, 1, 2, 3]))
+    assert torch.equal(found[:, 0], weights.float())
+
+
+@pytest.mark.parametrize(("offset", "length"), [(2, 2), (-1, 1), (1, -1)])
+def test_a_bag_with_holes_must_lie_inside_the_values(offset, length):
+    offsets, lengths = torch.tensor([0, offset, 3]), torch.tensor([1, length])
+    with pytest.raises(ValueError, match=f"bag 1 has offset {offset} and length {length}, but there are 3 values"):
+        small.embedding()(torch.nested.nested_tensor_from_jagged(torch.arange(3), offsets, lengths))

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torch_tpu_embed import _torch_compat
-from torch_tpu_embed._compiled import jit, threads
+from torch_tpu_embed._compiled import jit, process, threads
 
 # Numba checks a signed index for a negative value on every use, and an unsigned one never.
 signed: Any = np.int64
@@ -73,7 +73,7 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
         launch, progress = compiled(), np.array([0, count, 0], np.int64)
         if count == 1:
             launch(0, 1, progress, arguments)
-        elif _openmp_launcher() and not threads.is_forked():
+        elif _openmp_launcher() and not process.is_forked():
             launch(_openmp_launcher(), threads.count(), progress, arguments)
         else:
             threads.run(lambda _: launch(0, 1, progress, arguments), range(count))

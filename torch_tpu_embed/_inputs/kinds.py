@@ -1,4 +1,7 @@
-"""Reads each kind of input (dense, sparse, ragged) into checked NumPy arrays."""
+"""Reads each kind of input (dense, sparse, ragged) into checked NumPy arrays.
+
+The work is NumPy's, since torch's parallel ops would hang in a forked process.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -90,7 +93,9 @@ def to_array(tensor: Tensor, subject: str) -> np.ndarray:
             f"{subject}: the weights require a gradient, which TPUEmbedding does not compute. "
             "Detach them, or use EmbeddingBag's per_sample_weights."
         )
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=tensor.requires_grad)
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type, which is the high half of a float32.
+        return np.asarray(tensor.detach().view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32)
+    return tensor.numpy(force=tensor.requires_grad)
 
 
 def jagged(values: np.ndarray, splits: np.ndarray, subject: str, field: str = "row_splits") -> Jagged:
@@ -127,10 +132,18 @@ def _nested(tensor: Any, subject: str) -> Jagged:
         raise ValueError(f"{subject}: Only rank 2 ragged tensor is supported. Received rank {tensor.dim()}.")
     if tensor.layout != torch.jagged:
         raise ValueError(f"{subject}: a nested tensor must be made with layout=torch.jagged.")
+    values, offsets = to_array(tensor.values(), subject), to_array(tensor.offsets(), subject)
     if tensor.lengths() is None:
-        return jagged(to_array(tensor.values(), subject), to_array(tensor.offsets(), subject), subject, "offsets")
-    bags = Ragged.from_lengths(torch.cat(tensor.unbind()), tensor.lengths())  # a view with holes
-    return jagged(to_array(bags.values, subject), to_array(bags.row_splits, subject), subject)
+        return jagged(values, offsets, subject, "offsets")
+    starts, lengths = offsets[:-1], to_array(tensor.lengths(), subject)  # a view with holes
+    if (outside := (starts < 0) | (lengths < 0) | (lengths > len(values) - starts)).any():
+        bag = int(outside.argmax())
+        raise ValueError(
+            f"{subject}: bag {bag} has offset {starts[bag]} and length {lengths[bag]}, but there are "
+            f"{len(values)} values. Keep each bag inside them."
+        )
+    entries, splits = join_runs(starts, lengths, subject)
+    return jagged(values[entries], splits, subject)
 
 
 def _sparse(tensor: Tensor, subject: str) -> Sparse:

@@ -55,7 +55,7 @@ class Ragged:
                 raise ValueError(
                     f"Row {index} is {_checks.show(bag)}. Each row must be a list of numbers." + hint_for_text(bag)
                 )
-        return cls.from_lengths(list(itertools.chain.from_iterable(bags)), [len(bag) for bag in bags])
+        return cls(list(itertools.chain.from_iterable(bags)), [0, *itertools.accumulate(map(len, bags))])  # type: ignore[arg-type]
 
 
 def _as_list(row: Any, index: int) -> Any:
