@@ -1,7 +1,9 @@
 """The compiled code in other processes: on disk, after a fork and in loader workers."""
 
+import math
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader
 import torch_tpu_embed as te
 from tests.fused.support import make, train
 from tests.support.devices import ROOT, run_child
-from torch_tpu_embed._compiled import jit, process
+from torch_tpu_embed._compiled import jit, process, sources
 from torch_tpu_embed._inputs import sorting
 
 
@@ -118,6 +120,54 @@ def _double(number: int) -> int:
 
 def test_a_damaged_file_is_never_run_and_is_replaced(tmp_path):
     run_child(_mend_damaged_files, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the package, which a test may upgrade."""
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "xla_utils", tmp_path / "xla_utils", ignore=ignored)
+    return shutil.copytree(ROOT / "torch_tpu_embed", tmp_path / "torch_tpu_embed", ignore=ignored)
+
+
+def test_the_key_follows_imports_and_there_is_none_after_a_change_under_the_process(package, monkeypatch):
+    def key(file, imported_at=math.inf):
+        monkeypatch.setattr(process, "IMPORTED_AT", imported_at)
+        sources._read.cache_clear()
+        return sources.digest(package / file)
+
+    monkeypatch.setattr(sources, "_PACKAGE", package)
+    for kernel, changed, matters in [
+        ("_fused/rule.py", "_rules/trace.py", True),
+        ("_fused/loops.py", "_plan.py", True),
+        ("_inputs/sorting.py", "_torch_compat.py", True),
+        ("_inputs/sorting.py", "_rules/trace.py", False),
+    ]:
+        before = key(kernel)
+        with (package / changed).open("a") as file:
+            file.write("# changed\n")
+        assert before and (key(kernel) != before) == matters
+    assert key("_fused/rule.py", imported_at=(package / "_rules/trace.py").stat().st_ctime - 1e-3) is None
+
+
+STEP = """
+import pathlib, sys, torch, torch_tpu_embed as te
+if sys.argv[1] == "upgrade":
+    file = pathlib.Path("torch_tpu_embed/_rules/trace.py")
+    file.write_text(file.read_text().replace("a - alpha * b", "a + alpha * b"))
+table = te.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False, optimizer=te.SGD(1.0))
+optimizer = te.EmbeddingOptimizer(table)
+table(torch.tensor([0])).sum().backward()
+optimizer.step()
+print(table.weight.item())
+"""
+
+
+@pytest.mark.exhaustive
+def test_an_upgrade_never_runs_the_old_arithmetic(package):
+    """The second process upgrades the files after its import, so its own code must not be kept under their key."""
+    commands = [[sys.executable, "-c", STEP, action] for action in ("step", "upgrade", "step")]
+    assert [float(subprocess.check_output(command, cwd=package.parent)) for command in commands] == [-1, -1, 1]
 
 
 def test_numba_may_not_be_switched_off(monkeypatch):

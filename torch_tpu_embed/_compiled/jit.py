@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import os
+import sys
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ import numpy as np
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+
+from torch_tpu_embed._compiled import sources
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -86,22 +89,21 @@ def function_address(function: Any, variant: str) -> int:
     return int(compiled.address)
 
 
-def compile_now(function: Any, variant: str, signature: tuple[types.Type, ...]) -> Any:
+def compile_now(function: Any, variant: str, signature: tuple[types.Type, ...], *callees: Any) -> Any:
+    """`callees` are the functions that it calls from files which its own does not import."""
     with global_compiler_lock:
-        return _cached(function, variant, functools.partial(numba.njit, [signature], **_OPTIONS))
+        return _cached(function, variant, functools.partial(numba.njit, [signature], **_OPTIONS), *callees)
 
 
-def sources_digest(function: Any) -> str:
-    """Numba notices a change only to a kernel's own file, and not to those of the functions that it calls."""
-    return _sources(Path(__file__).parent) + _sources(Path(inspect.getfile(function)).parent)
-
-
-def _cached(function: Any, variant: str, compiler: Callable[..., Any]) -> Any:
+def _cached(function: Any, variant: str, compiler: Callable[..., Any], *callees: Any) -> Any:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError("NUMBA_DISABLE_JIT is set, but torch_tpu_embed's kernels run only compiled. Unset it.")
+    source = sources.digest(*(Path(inspect.getfile(one)) for one in (function, *callees)))
+    if source is None:
+        return compiler()(function)
     # Numba names its files after the function, and processes that add to one file can mix its entries up. With all
     # that the code depends on in the name, a file has one entry, and whoever writes it writes the same.
-    digest = hashlib.sha256(repr((variant, _machine(), sources_digest(function))).encode()).hexdigest()
+    digest = hashlib.sha256(repr((variant, _machine(), source)).encode()).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:20]}"
     try:
         with _checked_files(Path(FunctionCache(function).cache_path), function.__qualname__):
@@ -132,11 +134,8 @@ def _checked_files(folder: Path, name: str) -> Iterator[None]:
 
 
 @functools.cache
-def _machine() -> tuple[str, ...]:
-    features = llvmlite.binding.get_host_cpu_features().flatten()
-    return numba.__version__, llvmlite.binding.get_host_cpu_name(), features
-
-
-@functools.cache
-def _sources(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+def _machine() -> tuple[str | None, ...]:
+    """The compiler, and the processor that it compiles for."""
+    versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    host = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
+    return *versions, *host, numba.config.CPU_NAME, numba.config.CPU_FEATURES  # type: ignore[attr-defined]

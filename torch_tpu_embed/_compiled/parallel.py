@@ -5,7 +5,6 @@ Those threads spin for a while after each op. So they start at once, and any oth
 
 import ctypes
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -66,7 +65,7 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
         launch.__name__ = task.__name__
         arguments = types.Tuple(jit.parameter_types(task)[2:])
         signature = (types.int64, types.int64, jit.array(np.int64, written=True), arguments)
-        return jit.compile_now(launch, inspect.getmodule(task).__name__ + jit.sources_digest(task), signature)  # type: ignore[union-attr]
+        return jit.compile_now(launch, task.__module__, signature, task)
 
     @functools.wraps(task)
     def run(count: int, *arguments: Any) -> None:
