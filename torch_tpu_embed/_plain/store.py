@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._compiled import memory
 from torch_tpu_embed._core.store import Fields, Store
 from torch_tpu_embed._exchange.base import Exchange
@@ -29,6 +30,11 @@ class DenseStore(Store):
     def __init__(self, plan: StackPlan, tables: Mapping[str, list[Tensor]]) -> None:
         self._plan, self._tables = plan, tables
         self._splits = np.array(plan.row_map.splits, np.int32)
+        # The storages that a user could free or shrink, with the bytes that each needs. The store's own are fixed.
+        self._resizable: dict[tuple[int, str], tuple[torch.UntypedStorage, int]] = {}
+        for name, tensors in tables.items():
+            for member, tensor in enumerate(tensors):
+                self._watch(member, name, tensor)
 
     @classmethod
     def allocate(cls, plan: StackPlan, exchange: Exchange) -> "DenseStore":
@@ -39,20 +45,42 @@ class DenseStore(Store):
     def over(cls, plan: StackPlan, weight: Tensor) -> "DenseStore":
         return cls(plan, {WEIGHT: [weight]})
 
+    def _watch(self, member: int, name: str, tensor: Tensor) -> None:
+        self._resizable.pop((member, name), None)
+        if type(tensor) is Tensor and not _torch_compat.is_transformed(tensor):  # Others have no memory of their own.
+            storage, (rows, width), (down, across) = tensor.untyped_storage(), tensor.shape, tensor.stride()
+            needed = (int(tensor.storage_offset()) + (rows - 1) * down + (width - 1) * across + 1) * tensor.itemsize
+            if storage.resizable() or storage.nbytes() < needed:
+                self._resizable[member, name] = storage, needed
+
+    def _refuse_freed(self) -> None:
+        """Compiled code, and some of torch's ops, would read and write past the end of a storage that has shrunk."""
+        for (member, name), (storage, needed) in self._resizable.items():
+            if storage.nbytes() < needed:
+                raise RuntimeError(
+                    f"A table's {name!r} of shape {list(self._tables[name][member].shape)} needs {needed} bytes, but "
+                    f"its storage has {storage.nbytes()}, as after untyped_storage().resize_(0). Resize the storage "
+                    "back, and copy the values into it."
+                )
+
     def tensors(self) -> Iterator[Tensor]:
         return itertools.chain.from_iterable(self._tables.values())
 
     def view(self, member: int, name: str) -> Tensor:
+        self._refuse_freed()
         return self._tables[name][member][:].detach()  # torch.export fails on a constant that is only detached.
 
     def tables(self, name: str) -> Sequence[Tensor]:
-        """A field's own contiguous tensors, by member."""
+        """A field's own contiguous tensors, by member, each with all of its memory."""
+        self._refuse_freed()
         return self._tables[name]
 
     def replace_memory(self, member: int, name: str, tensor: Tensor) -> None:
-        self._tables[name][member] = tensor.detach()
+        self._tables[name][member] = tensor = tensor.detach()
+        self._watch(member, name, tensor)
 
     def read(self, rows: Tensor, names: Sequence[str]) -> Fields:
+        self._refuse_freed()
         if len(self._plan.tables) == 1:
             index = rows.clamp(max=self._plan.row_map.rows - 1)
             return {name: self._tables[name][0].index_select(0, index) for name in names}
@@ -62,9 +90,11 @@ class DenseStore(Store):
         return {name: values.index_select(0, positions) for name, values in self.read(ascending, names).items()}
 
     def write(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
+        self._refuse_freed()
         self._write_runs(self._runs(rows), values)
 
     def modify(self, rows: Tensor, change: Callable[[Fields], Fields], live: Tensor | None = None) -> None:
+        self._refuse_freed()
         runs = self._runs(rows)
         new = change(self._read_runs(runs, len(rows), list(self._tables)))
         if live is not None:
