@@ -1,6 +1,8 @@
 """Served tables with keys, and the methods that keep a served table up to date."""
 
+import contextlib
 import copy
+import operator
 
 import numpy as np
 import pytest
@@ -80,3 +82,67 @@ def test_a_refused_write_changes_nothing(keys, call, message):
     with pytest.raises(ValueError, match=message):
         call(served)
     close(served.state_dict(), before, 0)
+
+
+WRITES = {
+    "item": lambda weight: weight.__setitem__(1, 0),
+    "data item": lambda weight: weight.data.__setitem__(1, 0),
+    "new data": lambda weight: setattr(weight, "data", torch.zeros(4, 2)),
+    "view": lambda weight: weight.detach().T[0].zero_(),
+    "one of several views": lambda weight: weight.unbind()[1].mul_(0),
+    "operator": lambda weight: operator.iadd(weight, 1),
+    "out": lambda weight: torch.zeros(4, 2, out=weight),
+    "init": torch.nn.init.zeros_,
+    "max_norm": lambda weight: torch.nn.functional.embedding(torch.tensor([1]), weight, max_norm=1e-3),
+    "numpy": lambda weight: weight.numpy().fill(0),
+    "asarray": lambda weight: np.asarray(weight[1:]).fill(0),
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode], ids=["eager", "inference"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_decoded_weight_raises_and_changes_nothing(write, dtype, mode):
+    features = te.TPUEmbedding(te.FeatureConfig(te.TableConfig(4, 2, name="t")), RULE)
+    for table in (te.unconvert(te.EmbeddingBag(4, 2), dtype=dtype), te.unconvert(features, dtype=dtype).tables["t"]):
+        before = table.read_rows(range(4))
+        with mode(), pytest.raises((RuntimeError, ValueError), match=r"decoded copy.*write_rows|read-only"):
+            WRITES[write](weight := table.weight)
+        assert torch.equal(weight, before) and torch.equal(table.weight, before)
+
+
+def test_a_decoded_weight_reads_as_a_tensor_and_its_copies_are_writable():
+    served = te.unconvert(te.Embedding(4, 2), dtype=torch.int8)
+    weight, rows = served.weight, served.read_rows(range(4))
+    assert (repr(weight), weight.tolist(), weight.shape) == (repr(rows), rows.tolist(), rows.shape)
+    assert torch.equal(weight.max(1).values, rows.max(1).values) and classes_named_by(weight) == set()
+    for own in (weight.clone(), weight + 0, weight[[0, 1, 2, 3]], copy.deepcopy(weight), rows.clone().copy_(weight)):
+        assert type(own) is torch.Tensor and torch.equal(own.add_(1), rows + 1)
+    (queries := torch.ones(2, requires_grad=True)).matmul(weight.T).sum().backward()
+    close(queries.grad, rows.sum(0))
+    layer = copy.deepcopy(torch.nn.Embedding.from_pretrained(weight))
+    assert type(layer.weight) is torch.nn.Parameter and torch.equal(layer(torch.arange(4)), rows)
+
+
+def test_a_weight_in_the_stored_dtype_is_the_table():
+    served = te.unconvert(te.Embedding(1, 2, keys=te.Hashed()))
+    served.weight[0] = 7
+    assert served(torch.tensor([99])).tolist() == [[7, 7]]
+
+
+class TiedHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = te.Embedding(4, 2)
+
+    def forward(self, ids):
+        return self.items(ids) @ self.items.weight.T
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_tracers_follow_a_decoded_weight():
+    served, ids = te.unconvert(TiedHead(), dtype=torch.float16), torch.tensor([1, 3])
+    compiled = torch.compile(lambda: served.items.table.weight.sum(), backend="eager", fullgraph=True)
+    close(compiled(), served.items.weight.sum())
+    for traced in (torch.export.export(served, (ids,)).module(), torch.jit.trace(served, ids)):
+        close(traced(ids - 1), served(ids - 1))

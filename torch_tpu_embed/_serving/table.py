@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from torch_tpu_embed._config import Hashed, QuantizationConfig, TableConfig, quantize
 from torch_tpu_embed._inputs.bags import Feature
+from torch_tpu_embed._nn import tracers
 from torch_tpu_embed._nn.key_access import refuse_shared_rows
 from torch_tpu_embed._nn.table_methods import host_keys, host_values, rows_of
 from torch_tpu_embed._serving import inputs, storage
 from torch_tpu_embed._serving.keys import KeyIndex, hashed_rows
+from torch_tpu_embed._serving.weight import DecodedWeight
 
 
 class ServedTable(nn.Module):
@@ -44,9 +46,16 @@ class ServedTable(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """All rows in the activations' dtype. Unless they are stored in that dtype, it is a copy: use `write_rows`."""
+        """All rows in the activations' dtype. If they are stored in another, it is a read-only copy."""
         rows = self.stored[: self.size]
-        return rows if rows.dtype == self.dtype else self.as_activations(storage.decode(rows))
+        if rows.dtype == self.dtype:
+            return rows
+
+        def decode() -> Tensor:
+            return self.as_activations(storage.decode(rows))
+
+        is_traced = torch.compiler.is_compiling() or tracers.active_tracer()  # Tracers follow only plain tensors.
+        return decode() if is_traced else DecodedWeight.of(decode)
 
     # Rows by id. The arguments are as in a training table, and no lookup may run during a change.
 
