@@ -23,7 +23,7 @@ from torch_tpu_embed._plain.scan import TorchScan
 from torch_tpu_embed._plain.store import DenseStore
 from torch_tpu_embed._plan import StackPlan
 from torch_tpu_embed._runtime import register_runtime, resolve_runtime, runtime_of
-from torch_tpu_embed._xla import adapter, sparsecore
+from torch_tpu_embed._xla import adapter, products, sparsecore
 from torch_tpu_embed._xla.kernels import XlaKernels
 from torch_tpu_embed._xla.mesh import MeshExchange
 from torch_tpu_embed._xla.runtime import XlaRuntime
@@ -42,13 +42,14 @@ class Components(NamedTuple):
     # These serve a table with no rule.
     store_over_tensor: Callable[[StackPlan, Tensor], Store]
     kernels_over_tensor: Callable[[StackPlan, Exchange], Kernels]
+    matmul: Callable[[Tensor, Tensor], Tensor] = torch.mm
 
 
 register_runtime("xla", XlaRuntime)
 PLAIN = Components(DenseStore.allocate, TorchKernels, TorchScan, DenseStore.over, TorchKernels)
 BY_DEVICE_TYPE = {
     "cpu": PLAIN._replace(kernels=FusedKernels),
-    "xla": Components(PackedStore, XlaKernels, XlaScan, TensorStore, XlaKernels),
+    "xla": Components(PackedStore, XlaKernels, XlaScan, TensorStore, XlaKernels, products.matmul),
 }
 
 
@@ -78,6 +79,11 @@ def stack_over(plan: StackPlan, weight: Tensor) -> RowStack:
 def make_scan(stack: RowStack, member: int) -> Scan:
     """What scores queries against one table of a stack."""
     return BY_DEVICE_TYPE.get(stack.device.type, PLAIN).scan(stack, member)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of two matrices, at the precision of their dtype or of autocast, in the backward too."""
+    return BY_DEVICE_TYPE.get(a.device.type, PLAIN).matmul(a, b)
 
 
 def place(device: Device, mesh: Any, process_group: Any, gradient_reduction: str, backend: str) -> Placement:

@@ -1,5 +1,7 @@
 """`sampled_softmax` against a loop over its queries."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,49 @@ def test_compiles_stop_and_nothing_falls_back(ids_on):
         te.sampled_softmax(queries, candidates, torch.randint(4, (6,)).to(ids_on), log_q=-torch.rand(6)).backward()
         sync()
     assert (counters.compiles, counters.fallbacks) == (0, [])
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_a_tpu_is_asked_for_float32_products_outside_autocast(autocast):
+    import torch_xla
+
+    inputs = [torch.randn(n, 3).to("xla").requires_grad_() for n in (4, 6)]
+    with torch.autocast("xla", torch.bfloat16, enabled=autocast):
+        loss = te.sampled_softmax(*inputs, torch.arange(6))
+    program = torch_xla._XLAC._get_xla_tensors_hlo([loss, *torch.autograd.grad(loss, inputs)])
+    products = re.findall(r"= (\w+)\S* dot\((.*)", program)
+    found = [(dtype, "operand_precision={highest,highest}" in rest) for dtype, rest in products]
+    assert found == [("bf16", False) if autocast else ("f32", True)] * 3 and loss.dtype == torch.float32
+
+
+def _loss(queries, candidates):
+    return te.sampled_softmax(queries, candidates, torch.arange(len(candidates), device=queries.device))
+
+
+def _gradients(loss, *inputs, **options):
+    return torch.autograd.grad(loss(*(one.requires_grad_() for one in inputs)), inputs, **options)
+
+
+TRANSFORMS = {
+    "second backward": lambda q, c: _gradients(
+        lambda *x: _gradients(_loss, *x, create_graph=True)[0].square().sum(), q, c
+    ),
+    "grad": torch.func.grad(_loss, (0, 1)),
+    "jvp": lambda q, c: torch.func.jvp(_loss, (q, c), (q + 1, c * 2)),
+    "vmap": lambda q, c: torch.func.vmap(_loss, (0, None))(torch.stack([q, 2 * q]), c),
+    "compile": lambda q, c: _gradients(torch.compile(_loss, backend="aot_eager", fullgraph=True), q, c),
+}
+
+
+@pytest.mark.xla
+@pytest.mark.filterwarnings("ignore:.*batching rule")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms_give_the_same_on_xla(transform):
+    inputs = torch.randn(4, 3), torch.randn(6, 3)
+    found = TRANSFORMS[transform](*(one.to("xla") for one in inputs))
+    sync()
+    torch.testing.assert_close(found, TRANSFORMS[transform](*inputs), check_device=False)
 
 
 @pytest.mark.parametrize(

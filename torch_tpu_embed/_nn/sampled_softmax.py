@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tpu_embed import _checks
+from torch_tpu_embed._devices import matmul
 from torch_tpu_embed._inputs import scoring
 from torch_tpu_embed._runtime import runtime_of
 
@@ -47,7 +48,7 @@ def sampled_softmax(
         )
     items = _comparable(scoring.integers(_SUBJECT, "ids", ids, total, "candidate"), device)
     dtype = torch.promote_types(torch.promote_types(queries.dtype, candidates.dtype), torch.float32)
-    scores = (queries.to(dtype) @ candidates.to(dtype).T).to(dtype)  # Autocast lowers the product's dtype.
+    scores = matmul(queries.to(dtype), candidates.to(dtype).T).to(dtype)  # Autocast lowers the product's dtype.
     if log_q is not None:
         scores = scores - _checked_log_q(log_q, total).to(device, dtype)
     columns = torch.arange(total, device=device)

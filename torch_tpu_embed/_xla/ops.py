@@ -44,6 +44,11 @@ def add(a: Op, b: Op) -> Op:
     return a + b
 
 
+def dot(a: Op, b: Op) -> Op:
+    """`a @ b` would multiply at bfloat16 precision on a TPU."""
+    return adapter.builder().mkop("Dot", (a.op, b.op), precision_config="highest")
+
+
 def after(token: Op, read: Op) -> Op:
     """`token`, still zero, but now unknown to XLA until the matrix `read` is."""
     bits = read.slice((0, 0), (1, 1)).reshape((1,)).bitcast("s32")

@@ -134,12 +134,7 @@ def _read_block(layout: _Layout, memory: Op, queries: Op, count: Op, row: Op) ->
         weights = memory.dynamic_slice((first, constant(row, 0)), (length, sizes(memory)[1]))
     weights, rows = weights.cast(queries.shape().dtype), iota(row, (length,), 0) + first
     exists = rows < count.reshape(())
-    return _Block(first, weights, _dot(queries, weights.transpose((1, 0))), rows, exists, exists & (rows >= row))
-
-
-def _dot(a: Op, b: Op) -> Op:
-    """`a @ b` would multiply at bfloat16 precision on a TPU."""
-    return adapter.builder().mkop("Dot", (a.op, b.op), precision_config="highest")
+    return _Block(first, weights, ops.dot(queries, weights.transpose((1, 0))), rows, exists, exists & (rows >= row))
 
 
 def _where(condition: Op, op: Op, otherwise: float) -> Op:
@@ -228,9 +223,9 @@ def _gradients(*inputs: Op, layout: _Layout, for_queries: bool, row_scale: float
         results = []
         if for_queries:
             weights = _where(per_row(block.counts, sizes(block.weights)), block.weights, 0)
-            results.append(state[0] + _dot(of_scores, weights))
+            results.append(state[0] + ops.dot(of_scores, weights))
         if row_scale is not None:  # A repeated row is written again, with the same values.
-            of_rows = _dot(of_scores.transpose((1, 0)), queries * constant(queries, row_scale))
+            of_rows = ops.dot(of_scores.transpose((1, 0)), queries * constant(queries, row_scale))
             results.append(state[-1].dynamic_update_slice(of_rows, (block.first, constant(block.first, 0))))
         return results
 
