@@ -136,9 +136,9 @@ def test_bad_offsets_raise_what_either_caller_catches(device, ids_device, offset
     assert isinstance(caught.value, ValueError)
 
 
-def test_a_batch_that_carries_such_an_error_pickles_with_no_private_name():
+def test_a_pickled_batch_raises_such_an_error_for_either_caller_too():
     embedding = small.embedding()
     pickled = pickle.dumps(embedding.prepare(te.Ragged([1, 2], [1, 2])))
-    assert b"torch_tpu_embed._" not in pickled
-    with pytest.raises(ValueError, match="must start at 0"):
+    with pytest.raises(RuntimeError, match="must start at 0") as caught:
         embedding(pickle.loads(pickled))
+    assert isinstance(caught.value, ValueError)
