@@ -285,13 +285,13 @@ class Embedding(DropIn, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot read a wrapped method.
             return self._look_up(input)
-        return F.embedding(input, self.weight, self.padding_idx)
+        return F.embedding(tracers.without_negatives(input), self.weight, self.padding_idx)
 
     @never_compiled
     @table_lookup
     def _look_up(self, input: Tensor, live: Tensor | None = None) -> Tensor:
         if tracers.needs_stock_lookup(table_ref(self).binding, input):
-            return nn.Embedding.forward(self, input)
+            return nn.Embedding.forward(self, tracers.without_negatives(input))
         return functional.embedding(self._reader(), input, self.padding_idx, live)
 
 
@@ -366,7 +366,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         if not torch.jit.is_scripting():
             return self._look_up(input, offsets, per_sample_weights)
         options = self.mode, False, per_sample_weights, self.include_last_offset, self.padding_idx
-        return F.embedding_bag(input, self.weight, offsets, None, 2.0, False, *options)
+        return F.embedding_bag(tracers.without_negatives(input), self.weight, offsets, None, 2.0, False, *options)
 
     @never_compiled
     @table_lookup
@@ -376,10 +376,11 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         input, per_sample_weights = with_weights(input, per_sample_weights)
         if tracers.needs_stock_lookup(table_ref(self).binding, input, offsets, per_sample_weights):
             if not isinstance(input, Ragged):
-                return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)
+                return nn.EmbeddingBag.forward(self, tracers.without_negatives(input), offsets, per_sample_weights)
             weights = per_sample_weights.values if isinstance(per_sample_weights, Ragged) else per_sample_weights
             options = self.mode, False, weights, True, self.padding_idx
-            return F.embedding_bag(input.values, self.weight, input.row_splits, None, 2.0, False, *options)
+            ids = tracers.without_negatives(input.values)
+            return F.embedding_bag(ids, self.weight, input.row_splits, None, 2.0, False, *options)
         reader = self._reader(self.padding_idx)
         return functional.embedding_bag(
             reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset, live

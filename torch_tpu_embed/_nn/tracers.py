@@ -27,6 +27,14 @@ def needs_stock_lookup(binding: Binding, *inputs: Any) -> bool:
     return True
 
 
+def without_negatives(ids: Tensor) -> Tensor:
+    """Ids for `torch.nn`'s lookup, with each negative one moved past the end of any table.
+
+    Both raise in torch. But the traced lookup may be converted to ONNX, which counts negative ids from the end.
+    """
+    return ids.clamp(min=0) + (ids < 0) * 0x7FFFFFFF
+
+
 def refuse_recording(table: Table) -> None:
     """Raises if a tracer is running, which would keep the ids of a call on chosen rows as constants."""
     if (tracer := active_tracer()) is not None and not tracer.startswith("torch.func"):

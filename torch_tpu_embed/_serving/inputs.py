@@ -158,4 +158,7 @@ def valid_ids(feature: Feature, ids: Tensor, sample_of: Callable[[int], int]) ->
         return errors.invalid_id(feature.subject, sample_of(entry), ids[entry].item(), feature.table_name, size)  # type: ignore[arg-type]
 
     message = f"{feature.subject}: an id is not in [0, {size}), the rows of table {feature.table_name!r}."
-    return checked(wide, in_range if present is None else in_range | ~present, message, explain), present
+    valid = in_range if present is None else in_range | ~present
+    rows = checked(wide, valid, message, explain)
+    # A program loses its asserts if it is later converted to ONNX, but no runtime reads a row past the table's zeros.
+    return torch.where(valid, rows, size + 1) if torch.compiler.is_exporting() else rows, present
