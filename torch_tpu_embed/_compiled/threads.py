@@ -15,18 +15,12 @@ import torch
 Task = TypeVar("Task")
 
 _MOST_THREADS = 256
-_FIRST_PROCESS = os.getpid()
 
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A forked child has none of its parent's threads, so each process has a pool of its own."""
     return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="torch_tpu_embed")
-
-
-def is_forked() -> bool:
-    """OpenMP, which runs torch's threads, would wait for ever for those of this process's parent."""
-    return os.getpid() != _FIRST_PROCESS
 
 
 def count() -> int:
