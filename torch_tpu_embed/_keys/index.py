@@ -30,6 +30,8 @@ class Index:
 
     So no key is reserved, and a probe reads a record only when it is almost surely the right one. A removal closes
     its gap, and leaves no tombstone. The hash is salted at random, so that nobody can choose keys that collide.
+
+    Ctrl-C cannot stop compiled code, so every probe ends after one lap, whatever the buckets hold.
     """
 
     def __init__(self, records: np.ndarray) -> None:
@@ -96,16 +98,20 @@ def _find(
         _prefetch_home(buckets, salt, keys, turn)
         tag = _tag(keys[turn], salt)
         at = _home(buckets, tag)
-        while buckets[at] and buckets[at] >> _HALF != tag:
+        for _ in range(len(buckets)):
+            if not buckets[at] or buckets[at] >> _HALF == tag:
+                break
             at = _following(buckets, at)
         numbers[turn] = _number(buckets[at])
     for turn in range(len(keys)):
         prefetch(records, max(numbers[min(turn + 2 * AHEAD, len(keys) - 1)], 0))
         if (numbers[turn] >= 0) & (records[max(numbers[turn], 0), KEY] != keys[turn]):
-            at = _home(buckets, _tag(keys[turn], salt))
-            while buckets[at] and records[_number(buckets[at]), KEY] != keys[turn]:
+            at, numbers[turn] = _home(buckets, _tag(keys[turn], salt)), -1
+            for _ in range(len(buckets)):
+                if not buckets[at] or records[_number(buckets[at]), KEY] == keys[turn]:
+                    numbers[turn] = _number(buckets[at])
+                    break
                 at = _following(buckets, at)
-            numbers[turn] = _number(buckets[at])
 
 
 @in_task
@@ -121,7 +127,9 @@ def add_keys(buckets: np.ndarray, salt: int, keys: np.ndarray, numbers: np.ndarr
             hashed = _tag(keys[start + turn], salt)
             tags[turn], places[turn], owners[turn] = hashed, _home(buckets, hashed), numbers[start + turn] + 1
             prefetch(buckets, _home(buckets, hashed))
-        while count:
+        for _ in range(len(buckets)):
+            if not count:
+                break
             left = 0
             for turn in range(count):
                 tag, at = unsigned(np.uint32(tags[turn])), unsigned(np.uint32(places[turn]))
@@ -142,10 +150,16 @@ def remove_keys(buckets: np.ndarray, salt: int, keys: np.ndarray, numbers: np.nd
     for turn in range(len(keys)):
         _prefetch_home(buckets, salt, keys, turn)
         gap = _home(buckets, _tag(keys[turn], salt))
-        while _number(buckets[gap]) != numbers[turn]:
+        for _ in range(len(buckets)):
+            if _number(buckets[gap]) == numbers[turn]:
+                break
             gap = _following(buckets, gap)
+        else:
+            continue
         at = _following(buckets, gap)
-        while buckets[at]:
+        for _ in range(len(buckets) - 1):
+            if not buckets[at]:
+                break
             # A bucket may move back to the gap unless its home lies between the two. The differences wrap around.
             if at - _home(buckets, buckets[at] >> _HALF) >= at - gap:
                 buckets[gap], gap = buckets[at], at

@@ -28,8 +28,9 @@ class _Generation:
         new = np.flatnonzero(numbers < 0)
         if self._length + len(new) >= len(self._index.records):
             kept = self.export()
-            vars(self).update(vars(_Generation(2 * (len(kept) + len(keys)))))
-            self.put(np.concatenate([kept[:, KEY], keys]), np.concatenate([kept[:, COUNT], counts]))
+            larger = _Generation(2 * (len(kept) + len(keys)))
+            larger.put(np.concatenate([kept[:, KEY], keys]), np.concatenate([kept[:, COUNT], counts]))
+            vars(self).update(vars(larger))
             return
         numbers[new] = np.arange(self._length, self._length + len(new))
         self._index.add(keys[new], numbers[new])
