@@ -14,13 +14,12 @@ def lookup_figures(row_map: RowMap, member: int, lookup: LatestLookup) -> dict[s
         return {"ids": 0, "distinct_rows": 0}
     if isinstance(lookup, int):
         return {"ids": lookup}
-    start, stop = row_map.member_rows(member)
+    bounds = np.add.outer(np.arange(row_map.shards) * row_map.rows, row_map.member_rows(member)).astype(np.int32)
     count, requests = 0, []
     for entries in lookup.parts:  # Each part requests its distinct rows for itself.
-        rows = entries.addresses % row_map.rows
-        own = entries.addresses[(start <= rows) & (rows < stop)]
-        count += len(own)
-        requests.append(np.unique(own))
+        for start, stop in entries.distinct.searchsorted(bounds):
+            count += int(entries.order_splits[stop] - entries.order_splits[start])
+            requests.append(entries.distinct[start:stop])
     requested = np.concatenate(requests)
     figures: dict[str, int | float] = {"ids": count, "distinct_rows": len(np.unique(requested))}
     if row_map.shards > 1 and count:

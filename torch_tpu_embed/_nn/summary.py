@@ -1,5 +1,7 @@
 """`summary`: what a model's tables hold, and what their last lookups asked of them."""
 
+import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -69,13 +71,30 @@ def summary(model: nn.Module) -> Summary:
     for path, module in table_modules(model):
         first_holders.setdefault(table_ref(module), (path, module))
     short_paths = _short_paths(model)
+    views = functools.cache(_BindingView)
     stack_numbers: dict[tuple[Binding, int], int] = {}
     tables = {}
     for ref, (path, module) in first_holders.items():
-        index = next(index for index, plan in enumerate(ref.binding.plans) if ref.number in plan.tables)
-        number = stack_numbers.setdefault((ref.binding, index), len(stack_numbers))
-        tables[short_paths.get(path, path) or ref.table.name] = _figures(module, index, number)
+        view = views(ref.binding)
+        number = stack_numbers.setdefault((ref.binding, view.places[ref.number][0]), len(stack_numbers))
+        tables[short_paths.get(path, path) or ref.table.name] = _figures(module, view, number)
     return Summary(tables)
+
+
+class _BindingView:
+    """What takes a pass over all of a module's tables or features, worked out once for all."""
+
+    def __init__(self, binding: Binding) -> None:
+        # Each table's stack and member number.
+        self.places = {
+            table: (index, member)
+            for index, plan in enumerate(binding.plans)
+            for member, table in enumerate(plan.tables)
+        }
+        self.dropped: Counter[int] = Counter()
+        for feature, count in zip(binding.inputs.features, binding.lookups.dropped):
+            self.dropped[feature.table] += count
+        self.stack_bytes = functools.cache(_bytes_on_a_device)
 
 
 def _short_paths(model: nn.Module) -> dict[str, str]:
@@ -84,27 +103,25 @@ def _short_paths(model: nn.Module) -> dict[str, str]:
     return {f"{path}.{name}": path.removesuffix("tables") + name for path, tables in parents for name in tables}
 
 
-def _figures(module: TableModule, index: int, stack_number: int) -> Figures:
-    """`index` is the number of the table's stack in its binding."""
+def _figures(module: TableModule, view: _BindingView, stack_number: int) -> Figures:
     ref = table_ref(module)
-    table, lookups = ref.table, ref.binding.lookups
+    table, lookups, (index, member) = ref.table, ref.binding.lookups, view.places[ref.number]
     stack = table.stack_for(tensor_of(module))
-    member = stack.plan.tables.index(ref.number)
+    start, stop = stack.plan.row_map.member_rows(member)
     figures: Figures = {
         "rows": table.shape[0],
         "dim": table.shape[1],
         "rule": stack.plan.formula.name if stack.plan.formula else "none",
         "device": str(stack.device),
         "shards": stack.plan.row_map.shards,
-        "bytes": _bytes_on_a_device(stack, member),
+        "bytes": view.stack_bytes(stack) * (stop - start) // stack.plan.row_map.rows,
         "stack": stack_number,
         "kernels": stack.kernels_name,
         **lookup_figures(stack.plan.row_map, member, lookups.latest.get(ref.number)),
     }
     if stack.runtime.static_shapes and (capacity := lookups.capacities[index]).latest:
         figures |= {"capacity": stack.id_capacity(capacity.latest), "capacity_growths": capacity.growths}
-    readers = [pair for pair in zip(ref.binding.inputs.features, lookups.dropped) if pair[0].table == ref.number]
-    figures["dropped_ids"] = sum(count for _, count in readers)
+    figures["dropped_ids"] = view.dropped[ref.number]
     return figures | _vocabulary_figures(table.key_map) if table.key_map else figures
 
 
@@ -119,10 +136,8 @@ def _vocabulary_figures(key_map: KeyMap) -> Figures:
     }
 
 
-def _bytes_on_a_device(stack: Stack, member: int) -> int:
-    start, stop = stack.plan.row_map.member_rows(member)
-    total = sum(local_part(tensor).nbytes for tensor in stack.store.tensors()) // stack.exchange.parts
-    return total * (stop - start) // stack.plan.row_map.rows
+def _bytes_on_a_device(stack: Stack) -> int:
+    return sum(local_part(tensor).nbytes for tensor in stack.store.tensors()) // stack.exchange.parts
 
 
 def _merged_order(orders: Sequence[Sequence[str]]) -> list[str]:
