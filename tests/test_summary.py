@@ -1,6 +1,8 @@
 """`summary` and the profiler's spans."""
 
+import itertools
 import json
+import sys
 
 import pytest
 import torch
@@ -124,3 +126,30 @@ def test_the_profiler_shows_each_stage(device):
         sync(device)
     assert spans_of(profile) == ["prepare", "lookup", "gradient", "update"]
     assert small.weights(embedding) == [1, 1.8, 3, 3.9, 5, 6]
+
+
+@pytest.mark.parametrize("keys", [None, te.Vocabulary()], ids=["ids", "keys"])
+def test_watching_ten_times_the_tables_takes_ten_times_the_work(keys):
+    def lines_run(count):
+        features = [te.FeatureConfig(te.TableConfig(50, 2, keys=keys)) for _ in range(count)]
+        embedding, lines = te.TPUEmbedding(features, te.SGD()), itertools.count()
+        optimizer, earlier = te.EmbeddingOptimizer(embedding), sys.gettrace()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        loss = sum(embedding([torch.arange(4)] * count)).sum()
+        loss.backward()
+        sys.settrace(trace)
+        try:
+            trackers = [embedding.tables[name].track_changes() for name in embedding.tables]
+            optimizer.step()
+            assert all(tracker.take().tolist() == [0, 1, 2, 3] for tracker in trackers)
+            assert len(te.summary(embedding).tables) == count
+        finally:
+            sys.settrace(earlier)
+        return next(lines)
+
+    lines_run(1)
+    assert lines_run(200) < 10.5 * lines_run(20)

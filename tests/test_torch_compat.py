@@ -249,6 +249,20 @@ def test_running_ddp(group):
     assert seen == [ddp] and compat.running_ddp() is None
 
 
+def test_end_ddp_join(group):
+    class Asking(nn.Linear):
+        def forward(self, _):
+            return compat.end_ddp_join()
+
+    ddp = nn.parallel.DistributedDataParallel(Asking(1, 1)).requires_grad_(False)
+    with torch.no_grad():
+        assert not compat.end_ddp_join() and not ddp(0)
+        ddp.join(throw_on_early_termination=True)
+        assert not ddp(0)
+        ddp.join()
+        assert ddp(0) and not ddp(0)
+
+
 def test_is_listing_keys_to_load():
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 

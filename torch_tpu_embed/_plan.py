@@ -1,5 +1,6 @@
 """Pure data: which tables stack together, where a logical row lives, and which shard owns it."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class RowMap:
     def member_rows(self, member: int) -> tuple[int, int]:
         """The first local row of the stack's table number `member`, and the row after its last."""
         return self.splits[member], self.splits[member + 1]
+
+    def members_of(self, rows: np.ndarray) -> range:
+        """The tables from that of the lowest of some local rows to that of the highest. Padding is in none."""
+        lowest, highest = rows.min(initial=NO_ROW), rows.max(initial=-1, where=rows != NO_ROW)
+        return range(bisect.bisect_right(self.splits, lowest) - 1, bisect.bisect_right(self.splits, highest))
 
     def locate(self, member: int, ids: Ids) -> tuple[Ids, Ids]:
         """The shards and local rows of ids of the stack's table number `member`."""

@@ -233,5 +233,18 @@ def running_ddp() -> Any:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
+def end_ddp_join() -> bool:
+    """Whether the running DDP is under a `join()` that lets ranks finish early. If so, it is taken out of it.
+
+    torch never does that, so the DDP would seem to be under `join()` for good.
+    """
+    config = getattr(ddp := running_ddp(), "_join_config", None)
+    if config is None or not config.enable or config.throw_on_early_termination:
+        return False
+    ddp._join_config = config.construct_disabled_join_config()
+    return True
+
+
 def group_timeout(group: Any) -> datetime.timedelta:
-    return group._get_backend(group._device_types[0]).options._timeout
+    backend = group._get_backend(group._device_types[0])
+    return getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.

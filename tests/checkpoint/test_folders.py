@@ -9,8 +9,10 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
@@ -386,3 +388,22 @@ def save_after_a_fork_dies_in_a_progress_bar(folder):
 
 def test_a_fork_that_is_killed_in_a_progress_bar_holds_up_no_save_or_load(tmp_path):
     run_child(save_after_a_fork_dies_in_a_progress_bar, str(tmp_path), timeout=120)
+
+
+def test_older_files_are_removed_many_at_a_time(tmp_path):
+    te.save(numbered(1), tmp_path)
+    (older,) = tmp_path.glob("te-data-*")
+    for path in older.iterdir():
+        path.unlink()
+    for number in range(64):
+        (older / f"00001-{number:06}.safetensors").touch()
+    shutil.copytree(older, tmp_path / "te-data-0123456789abcdef")  # as a save that was killed leaves
+    all_at_once, remove = threading.Barrier(32, timeout=60), DiskFolder.remove
+
+    def remove_together(*arguments):
+        all_at_once.wait()
+        remove(*arguments)
+
+    with mock.patch.object(DiskFolder, "remove", remove_together):
+        te.save(numbered(2), tmp_path, 2)
+    assert loaded_number(tmp_path) == 2 and len(list(tmp_path.glob("te-data-*"))) == 1

@@ -7,6 +7,7 @@ from tests.distributed import (
     exchanges,
     groups,
     keys,
+    moments,
     monitoring,
     programs,
     retrieval,
@@ -31,6 +32,7 @@ MODULES = (
     spmd,
     tools,
     keys,
+    moments,
 )
 
 

@@ -1,5 +1,8 @@
 """`hash_strings` and `Hashed`."""
 
+import copy
+import io
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -134,3 +137,22 @@ def test_a_batch_belongs_to_its_seed():
     for other in (None, te.Hashed(1), te.Vocabulary()):
         with pytest.raises(ValueError, match="prepared for another configuration"):
             make(te.Hashed())(make(other).prepare(torch.tensor([1])))
+
+
+def _hashed_modules(seed, rule):
+    tables = [te.TableConfig(9, 2, name="plain"), te.TableConfig(9, 2, name="a.b", keys=te.Hashed(seed))]
+    embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], rule)
+    drop_in = torch.nn.Sequential(te.EmbeddingBag(9, 2, optimizer=rule, keys=te.Hashed(seed)))
+    return [embedding, embedding.tables["a.b"], drop_in]
+
+
+@pytest.mark.parametrize("rule", [te.SGD(), None])
+def test_a_state_dict_refuses_another_seed(rule):
+    for source, same, other in zip(*(_hashed_modules(seed, rule) for seed in (2**64 - 1, 2**64 - 1, 0))):
+        torch.save(source.state_dict(), file := io.BytesIO())
+        state, before = torch.load(io.BytesIO(file.getvalue()), weights_only=True), copy.deepcopy(other.state_dict())
+        with pytest.raises(RuntimeError, match=rf"keys=Hashed\(seed=0\), but was saved with .*seed={2**64 - 1}"):
+            other.load_state_dict(state, strict=False)
+        torch.testing.assert_close(other.state_dict(), before, rtol=0, atol=0)
+        same.load_state_dict(state)
+        torch.testing.assert_close(same.state_dict(), state, rtol=0, atol=0)

@@ -17,7 +17,7 @@ from torch_tpu_embed._keys.distinct import distinct_keys
 from torch_tpu_embed._keys.draw import draw_rows
 from torch_tpu_embed._keys.index import Index
 from torch_tpu_embed._keys.laws import law_of
-from torch_tpu_embed._keys.shard import Shard
+from torch_tpu_embed._keys.shard import NEWER, Shard
 from torch_tpu_embed._keys.waiting import Waiting
 
 ANY_KEY = st.sampled_from(ODD_KEYS) | st.integers(-(2**63), 2**63 - 1) | st.integers(-20, 20)
@@ -60,6 +60,28 @@ def test_the_index_against_a_dict(size):
         index.add(np.array(list(coming), np.int64), np.array(list(coming.values()), np.int64))
         plain |= coming
         assert index.find(pool).tolist() == [plain.get(key, -1) for key in pool]
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_every_probe_ends_in_an_index_that_is_out_of_order():
+    index, keys = Index(np.zeros((4, 1), np.int64)), np.arange(1, 4)
+    index.remove(keys, keys)  # It has none of them.
+    for key in range(10, 40):  # more than it has buckets
+        index.add(np.array([key]), np.array([0]))
+    assert index.buckets.all() and index.find(keys).tolist() == [-1] * 3
+    index.remove(keys, np.array([0, 1, 2]))
+    assert not index.buckets.all()
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_the_search_for_room_ends_in_a_broken_ring():
+    shard, rows = Shard(3), np.arange(3)
+    shard.admit(rows, shard.find_room(3, [], 0), rows, 1)
+    shard._records[1, NEWER] = 0
+    assert shard.find_room(1, [rows], 1).size == 0
+    shard.rebuild(rows[:1])
+    assert [part.tolist() for part in shard.find_room(3, [], 1)] == [[0], [1, 2]]
+    assert shard.find(rows).tolist() == [-1, 1, 2]
 
 
 def test_keys_whose_tags_collide_are_told_apart():

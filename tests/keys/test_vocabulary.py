@@ -333,6 +333,26 @@ def test_an_interruption_leaves_no_key_with_anothers_row(where, is_write):
     assert torch.equal(table(keys), twin(keys)) and table.read_rows(keys, "accumulators").eq(0.1).all()
 
 
+def test_a_backward_in_evaluation_mode_warns_once_of_keys_with_no_row():
+    table, optimizer = make()
+    train(table, optimizer, [1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        train(table.eval(), optimizer, [1])
+        table(torch.tensor([2]))
+        with pytest.warns(UserWarning, match=r"evaluation mode.*Call model\.train\(\)"):
+            assert train(table, optimizer, [1, 2]) == [1]
+        train(table, optimizer, [3])
+
+
+def test_a_backward_through_a_frozen_vocabulary_does_not_warn():
+    table, scale = make()[0].eval().requires_grad_(False), torch.ones(2, requires_grad=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (table(torch.tensor([1])) * scale).sum().backward()
+    assert scale.grad.tolist() == [0, 0]
+
+
 def test_a_refused_write_changes_no_key():
     table = te.Embedding(1, 1, keys=te.Vocabulary())
     table.write_rows([1], [[1.0]])

@@ -142,7 +142,7 @@ def test_a_table_forgets_a_tracker_that_was_dropped():
     table.track_changes()
     gc.collect()
     inner = table_ref(table).table
-    with inner.rows.stack.changes.writing(lambda: pytest.fail("It looked for rows.")):
+    with inner.rows.stack.changes.writing([0], lambda: pytest.fail("It looked for rows.")):
         assert not inner.key_map.watchers
 
 

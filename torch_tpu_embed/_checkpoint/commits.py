@@ -23,7 +23,8 @@ def read_committed(folder: Folder) -> Manifest:
     raise OSError(f"Another process keeps replacing the checkpoint in {folder.describe()}. Load again.")
 
 
-def commit(folder: Folder, saved: Manifest) -> None:
+def commit(folder: Folder, saved: Manifest) -> bool:
+    """Makes `saved` the folder's save. It returns whether it could read that back, so that older ones can go."""
     manifest.check(saved)
     if problem := size_problem(folder, saved):
         raise OSError(
@@ -33,15 +34,10 @@ def commit(folder: Folder, saved: Manifest) -> None:
     folder.publish(manifest.NAME, manifest.render(saved), scratch=f"{saved.folder}/{manifest.NAME}")
     try:
         if _live_data(folder) == saved.folder:
-            if saved.folder not in _remove_all_but(folder, saved.folder):  # gcsfs lists `run` for `run#1` or `run//`
-                warn(
-                    f"The checkpoint was saved, but older files remain, since the store cannot list "
-                    f"{folder.describe()}. Choose a name that does not end in '//', or in '#' and a number."
-                )
-            return
+            return True
     except (OSError, ValueError) as error:
-        warn(f"The checkpoint was saved, but older files remain until the next save: {error}")
-        return
+        _warn_of_older_files(error)
+        return False
     # gcsfs reports a write that the server cancelled as done.
     raise OSError(
         f"The checkpoint was not saved: {folder.describe(manifest.NAME)} is not the one just written. The store lost "
@@ -49,8 +45,24 @@ def commit(folder: Folder, saved: Manifest) -> None:
     )
 
 
+def remove_older(folder: Folder, live: str) -> None:
+    """Removes every save but the one that was just committed, whose data folder is `live`."""
+    try:
+        if live not in _remove_all_but(folder, live):  # gcsfs lists `run` for `run#1` or `run//`
+            warn(
+                f"The checkpoint was saved, but older files remain, since the store cannot list "
+                f"{folder.describe()}. Choose a name that does not end in '//', or in '#' and a number."
+            )
+    except (OSError, ValueError) as error:
+        _warn_of_older_files(error)
+
+
+def _warn_of_older_files(error: Exception) -> None:
+    warn(f"The checkpoint was saved, but older files remain until the next save: {error}")
+
+
 def sweep(folder: Folder) -> None:
-    """Removes what it can of every save but the one that the manifest names. A commit warns of the rest.
+    """Removes what it can of every save but the one that the manifest names. `remove_older` warns of the rest.
 
     Nothing goes if the manifest cannot be read, or may yet be replaced, since any of the data may then be its own.
     """
@@ -78,8 +90,7 @@ def _remove_all_but(folder: Folder, live: str | None) -> list[str]:
             continue
         files = folder.listing(name)
         ours = [file for file in files if manifest.DATA_FILE.fullmatch(file) or file == manifest.NAME]
-        for file in ours:
-            folder.remove(f"{name}/{file}")
+        folder.remove_all([f"{name}/{file}" for file in ours])
         if len(ours) == len(files):
             folder.remove_empty_folder(name)
     return list(entries)

@@ -18,12 +18,14 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from torch_tpu_embed import _checks
+from torch_tpu_embed._compiled import threads
 
 Path = str | os.PathLike[str]
 
 _COLLAPSED_URL = re.compile(r"(?:^|/|::)(?P<protocol>\w+):/")
 _CHAINED_STORE = re.compile(r"(?:^|::)(?:s3a?|gs|gcs|file|local|memory)://.*::")  # none of these wraps another
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by protocol
+_REMOVALS_AT_ONCE = 32
 
 
 class Entry(NamedTuple):
@@ -52,6 +54,10 @@ class Folder:
 
     def describe(self, name: str = "") -> str:
         return self._store.unstrip_protocol(self._path(name))
+
+    def identity(self) -> str:
+        """What is the same for all ways to name the folder."""
+        return self.describe().rstrip("/")
 
     def check(self) -> None:
         """Refuses a place that cannot hold a checkpoint."""
@@ -108,6 +114,11 @@ class Folder:
         with contextlib.suppress(FileNotFoundError), self._naming(name):
             self._store.rm_file(self._path(name))
 
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Removes files, many at a time, unless the store has only one connection."""
+        has_one_connection = not {"ftp", "sftp"}.isdisjoint(_protocols(self._store))
+        threads.run(self.remove, names, 1 if has_one_connection else _REMOVALS_AT_ONCE)
+
     def remove_empty_folder(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._naming(name):
             if self._store.isdir(self._path(name)):  # in an object store it went with its last file
@@ -123,6 +134,10 @@ class Folder:
             raise kind(error.errno or errno.EIO, error.strerror or _text(error), self.describe(name)) from error
         except Exception as error:
             raise OSError(errno.EIO, _text(error), self.describe(name)) from error
+
+
+def _protocols(store: fsspec.AbstractFileSystem) -> Sequence[str]:
+    return [store.protocol] if isinstance(store.protocol, str) else store.protocol
 
 
 def _text(error: Exception) -> str:
@@ -186,6 +201,9 @@ class DiskFolder(Folder):
     def describe(self, name: str = "") -> str:
         return self._path(name)
 
+    def identity(self) -> str:
+        return os.path.realpath(self._root)
+
     def read(self, name: str, limit: int) -> bytes:
         with self._finding_dead_links(name):
             return super().read(name, limit)
@@ -237,8 +255,8 @@ def open_folder(path: Path) -> Folder:
     if not text:
         raise ValueError("path is empty. Name a folder, or pass '.' for the current one.")
     store, root = _open_url(text) if "://" in text else (LocalFileSystem(), _local_path(text))
-    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
-    kind = DiskFolder if isinstance(store, LocalFileSystem) else BucketFolder if protocols[0] in _EXTRAS else Folder
+    is_bucket = _protocols(store)[0] in _EXTRAS
+    kind = DiskFolder if isinstance(store, LocalFileSystem) else BucketFolder if is_bucket else Folder
     folder = kind(store, root)
     folder.check()
     return folder

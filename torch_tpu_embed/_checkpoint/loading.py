@@ -14,28 +14,32 @@ from torch_tpu_embed._callers import warn
 from torch_tpu_embed._checkpoint import casts, dense, vocabularies
 from torch_tpu_embed._checkpoint.chunks import ChunkReader
 from torch_tpu_embed._checkpoint.commits import read_committed
-from torch_tpu_embed._checkpoint.folder import Path, open_folder
+from torch_tpu_embed._checkpoint.folder import Folder, Path
 from torch_tpu_embed._checkpoint.manifest import Manifest
 from torch_tpu_embed._checkpoint.matching import Targets, match_exactly
-from torch_tpu_embed._checkpoint.participants import progress_bar, ranks_of, require_same
+from torch_tpu_embed._checkpoint.participants import open_in_turn, progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._checkpoint.value_reader import ValueReader
+from torch_tpu_embed._core.locking import LOAD
 from torch_tpu_embed._core.vocabulary.state import Reload
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._nn.key_state import refuse_load_in_mid_step
 from torch_tpu_embed._nn.named_tables import warn_of_other_readers
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._nn.table_module import locks_of, table_ref
 from torch_tpu_embed._nn.tables import RuleTable, Table
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import sync_devices_of
 from torch_tpu_embed._torch_compat import never_compiled, tree_map
+
+Match = Callable[[ModelState, Manifest], Targets]
 
 
 @never_compiled
 def load(model: nn.Module, path: Path) -> Any:
     """Loads what `save` wrote, on any devices and backend, and returns its `extra` with tensors on the CPU.
 
-    Everything is checked before anything changes. Under `torch.distributed` every rank must call.
+    Everything is checked before anything changes. If an error or Ctrl-C cuts the load short after that, the tables
+    raise until another load succeeds. Under `torch.distributed` every rank must call.
 
     Args:
         model: A module with the keys and shapes of the one that was saved. It is filled in place. A table with
@@ -54,11 +58,20 @@ def load(model: nn.Module, path: Path) -> Any:
     return fill_model(model, path, match_exactly)[1]
 
 
-def fill_model(model: nn.Module, path: Path, match: Callable[[ModelState, Manifest], Targets]) -> tuple[Targets, Any]:
+def fill_model(model: nn.Module, path: Path, match: Match) -> tuple[Targets, Any]:
     """Loads what `match` pairs up. It returns that, and the checkpoint's `extra` unless the start is warm."""
-    ranks = ranks_of(model)
+
+    def fill() -> tuple[Targets, Any]:
+        ranks = ranks_of(model)
+        folder = open_in_turn(path, ranks)  # before the tables' locks, as in a save
+        return LOAD.run_nested(locks_of(model), _fill_from, model, folder, ranks, match)
+
+    return LOAD.run([], fill)
+
+
+def _fill_from(model: nn.Module, folder: Folder, ranks: Ranks, match: Match) -> tuple[Targets, Any]:
     with ranks.together():
-        state, folder = ModelState(model), open_folder(path)
+        state = ModelState(model)
         saved = read_committed(folder)
         try:
             targets = match(state, saved)
@@ -94,7 +107,10 @@ def fill_model(model: nn.Module, path: Path, match: Callable[[ModelState, Manife
             loader.plan_reloads()
             _rehearse(state, others)
             _warn(state, targets)
+        filled = [table_ref(module).table for key, module in state.modules.items() if key in targets.saved.model]
         with ranks.together():
+            for one in filled:
+                one.begin_load(one.shapes())
             try:
                 loader.fill()
             except Exception as error:
@@ -105,6 +121,8 @@ def fill_model(model: nn.Module, path: Path, match: Callable[[ModelState, Manife
                 table.rate.restore_steps(targets.sources[table].steps if table in targets.sources else None)
             state.load_others(others)
             sync_devices_of(state.tensors.values())  # Otherwise the next step's graph would be a new one.
+    for one in filled:
+        one.end_load(one.shapes())
     return targets, extra
 
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
+from torch_tpu_embed._checkpoint.folder import Folder, Path, open_folder
+from torch_tpu_embed._core.locking import take_turn
 from torch_tpu_embed._exchange.base import ONE_PROCESS
 from torch_tpu_embed._exchange.ranks import GroupRanks, Ranks
 from torch_tpu_embed._nn.table_module import table_modules, table_ref
@@ -33,6 +35,17 @@ def ranks_of(model: nn.Module) -> Ranks:
             "checkpoint. Call torch.distributed.init_process_group('gloo', init_method='xla://') first."
         )
     return ranks
+
+
+def open_in_turn(path: Path, ranks: Ranks) -> Folder:
+    """Opens a folder once this process's other saves and loads are done with it, and with the other ranks."""
+    if ranks.size > 1:
+        take_turn(ranks)
+    with ranks.together():
+        folder = open_folder(path)
+    if ranks.rank == 0:  # Ranks may be threads of one process.
+        take_turn(folder.identity())
+    return folder
 
 
 def require_same(ranks: Ranks, value: Any, what: str, fix: str = "Every rank must pass the same.") -> None:

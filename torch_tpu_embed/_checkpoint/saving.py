@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from torch_tpu_embed._checkpoint import dense, manifest, values, vocabularies
 from torch_tpu_embed._checkpoint.chunks import ChunkWriter
-from torch_tpu_embed._checkpoint.commits import commit, sweep
-from torch_tpu_embed._checkpoint.folder import Folder, Path, open_folder
+from torch_tpu_embed._checkpoint.commits import commit, remove_older, sweep
+from torch_tpu_embed._checkpoint.folder import Folder, Path
 from torch_tpu_embed._checkpoint.manifest import (
     Array,
     Chunk,
@@ -20,11 +21,13 @@ from torch_tpu_embed._checkpoint.manifest import (
     SavedTable,
     dtype_name,
 )
-from torch_tpu_embed._checkpoint.participants import progress_bar, ranks_of, require_same
+from torch_tpu_embed._checkpoint.participants import open_in_turn, progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._config import Hashed
+from torch_tpu_embed._core.locking import COPY, SAVE
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._nn.dtensors import is_dtensor
+from torch_tpu_embed._nn.table_module import locks_of
 from torch_tpu_embed._nn.tables import RuleTable, Table
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import host_count, sync_devices_of
@@ -38,6 +41,9 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
     The checkpoint that is already at `path` stays whole until the new one is, and other files there are left
     alone. Under `torch.distributed` every rank must call: each writes its own rows, and rank 0 the rest.
 
+    The checkpoint is of one moment: a step on another thread waits until the tables are written. In a signal handler
+    that has interrupted a step or a save, it raises and writes nothing.
+
     Args:
         model: Any module. A DDP or `torch.compile` wrapper leaves no trace in the checkpoint.
         path: A folder, new or existing, or its fsspec URL.
@@ -48,22 +54,39 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
         >>> model = te.Embedding(1000, 16, optimizer=te.Adagrad(0.1))
         >>> te.save(model, "run", extra={"step": 100})
     """
+    SAVE.run([], _save, model, path, extra)
+
+
+def _save(model: nn.Module, path: Path, extra: Any) -> None:
     ranks = ranks_of(model)
+    folder = open_in_turn(path, ranks)
+    contents, data_folder, written = COPY.run_nested(locks_of(model), _write_data, model, extra, folder, ranks)
+    with _sweeping_after_errors(folder, ranks), ranks.together():
+        is_live = ranks.rank == 0 and commit(folder, contents.manifest(data_folder, written))
+    if is_live:  # No rank and no step waits for this.
+        remove_older(folder, data_folder)
+
+
+def _write_data(model: nn.Module, extra: Any, folder: Folder, ranks: Ranks) -> tuple["_Contents", str, list[Any]]:
+    """Fills a new data folder. It returns what that holds, its name, and what each rank has written."""
     with ranks.together():
-        contents, folder = _Contents(ModelState(model), extra), open_folder(path)
+        contents = _Contents(ModelState(model), extra)
     require_same(ranks, contents.table_layout, "tables")
     require_same(ranks, contents.sharded_layout(), "sharded tensors in the model or in extra")
     data_folder = manifest.data_folder(ranks.gather(manifest.new_token())[0])
-    try:
+    with _sweeping_after_errors(folder, ranks):
         with ranks.together():
             if ranks.rank == 0:
                 sweep(folder)  # the leftovers of a killed save may hold the space that this one needs
         with ranks.together():
             folder.create(data_folder)
-        written = ranks.gather(_write(contents, folder, data_folder, ranks))
-        with ranks.together():
-            if ranks.rank == 0:
-                commit(folder, contents.manifest(data_folder, written))
+        return contents, data_folder, ranks.gather(_write(contents, folder, data_folder, ranks))
+
+
+@contextlib.contextmanager
+def _sweeping_after_errors(folder: Folder, ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
     except Exception:
         if ranks.rank == 0:
             with contextlib.suppress(Exception):

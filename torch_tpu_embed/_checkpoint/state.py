@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed import _torch_compat
+from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP, allowing
 from torch_tpu_embed._nn.binding import Binding
 from torch_tpu_embed._nn.dtensors import is_dtensor
-from torch_tpu_embed._nn.key_state import leaving_keys_out
+from torch_tpu_embed._nn.key_state import live_state_without_keys
 from torch_tpu_embed._nn.named_tables import readers_of_unnamed
 from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_modules, table_ref
 from torch_tpu_embed._nn.tables import RuleTable, Table
@@ -21,7 +22,8 @@ from torch_tpu_embed._runtime import sync_devices_of
 class ModelState:
     """The entries of `model.state_dict()`, under the keys that they have with no DDP or `torch.compile`.
 
-    Making one may take a collective, in which the ranks share the errors that their devices have found.
+    Make one inside a `COPY` or a `LOAD` of the model. That may take a collective, in which the ranks share the errors
+    that their devices have found.
 
     Attributes:
         tables: The tables with a rule.
@@ -34,8 +36,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         sync_devices_of(_tensors_of(model))  # A pending step runs as its usual graph, and reports its bad ids.
-        with leaving_keys_out():
-            self._model, self._state_dict = model, model.state_dict(keep_vars=True)
+        self._model, self._state_dict = model, allowing([COPY, LOOKUP], live_state_without_keys, model)
         own = set(map(id, _tensors_of(model)))  # FSDP2 has just swapped its gathered Parameters for their shards.
         wrappers = _wrappers(model)
         self._keys = {_unwrapped(key, wrappers): key for key in self._state_dict}
@@ -74,9 +75,10 @@ class ModelState:
         return {key: paths for key, module in self.modules.items() if (paths := readers_of_unnamed(module)) is not None}
 
     def _check(self) -> None:
+        listed = {*self.tables.values(), *self.keyed.values()}
         for name, module in table_modules(self._model):
             table = table_ref(module).table
-            if (has_rule(module) or table.key_map) and table not in (*self.tables.values(), *self.keyed.values()):
+            if (has_rule(module) or table.key_map) and table not in listed:
                 raise ValueError(
                     f"The model's state_dict() leaves out or replaces the weight of table {name!r}, so a checkpoint "
                     "cannot hold it. Remove the hook that does so, or pass only the modules that you want."
@@ -96,7 +98,7 @@ class ModelState:
         state_dict = type(self._state_dict)((self._keys[key], value) for key, value in (tensors | others).items())
         if (metadata := _torch_compat.module_metadata(self._state_dict)) is not None:
             _torch_compat.set_module_metadata(state_dict, metadata)
-        self._model.load_state_dict(state_dict, strict=False)
+        allowing([CHANGE, COPY, LOAD, LOOKUP], lambda: self._model.load_state_dict(state_dict, strict=False))
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:

@@ -27,10 +27,10 @@ def count() -> int:
     return min(torch.get_num_threads(), _MOST_THREADS)
 
 
-def run(function: Callable[[Task], object], tasks: Sequence[Task]) -> None:
+def run(function: Callable[[Task], object], tasks: Sequence[Task], at_once: int | None = None) -> None:
     """Calls `function` on every task, in any order and at the same time. When it ends, no call is running.
 
-    The calling thread works too, so a helper that is slow to wake delays nothing.
+    The calling thread works too, so a helper that is slow to wake delays nothing. `at_once` is by default `count()`.
     """
     waiting = deque(tasks)
 
@@ -44,7 +44,7 @@ def run(function: Callable[[Task], object], tasks: Sequence[Task]) -> None:
 
     helpers = []
     try:
-        for _ in range(min(count(), len(tasks)) - 1):
+        for _ in range(min(at_once or count(), len(tasks)) - 1):
             try:
                 helpers.append(_pool(os.getpid()).submit(work))
             except RuntimeError:  # The interpreter is shutting down, or has no more threads.

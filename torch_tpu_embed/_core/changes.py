@@ -1,10 +1,9 @@
 """Tells those who watch a table which of its rows have changed. A stack that nobody watches does nothing."""
 
 import contextlib
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -26,25 +25,31 @@ class IdSet:
     """A set of int64 numbers. Adding to it costs what is added, on average, and it takes about 16 bytes for each."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._arrays: list[np.ndarray] = []
         self._distinct_count = self._count = 0
 
     def add(self, ids: np.ndarray) -> None:
-        with self._lock:
-            if len(ids):
-                self._arrays.append(ids.astype(np.int64))
-                self._count += len(ids)
-            if self._count > 2 * self._distinct_count + 4096:
-                self._arrays = [ascending(self._arrays)]
-                self._distinct_count = self._count = len(self._arrays[0])
+        if len(ids):
+            self._arrays.append(ids.astype(np.int64))
+            self._count += len(ids)
+        if self._count > 2 * self._distinct_count + 4096:
+            self._arrays = [self.ascending()]
+            self._distinct_count = self._count = len(self._arrays[0])
 
-    def take(self) -> np.ndarray:
-        """The numbers, ascending. The set is then empty."""
-        with self._lock:
-            ids = ascending(self._arrays)
-            self._arrays, self._distinct_count, self._count = [], 0, 0
-        return ids
+    def ascending(self) -> np.ndarray:
+        return ascending(self._arrays)
+
+    def clear(self) -> None:
+        self._arrays, self._distinct_count, self._count = [], 0, 0
+
+
+class Watcher(IdSet):
+    """The changed rows of one table of a stack, as far as this process holds them."""
+
+    def __init__(self, member: int) -> None:
+        super().__init__()
+        self.member = member
+        self.write_count: int | None = None  # torch's count for the weights, as the library's last write left it
 
 
 def ascending(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -55,82 +60,82 @@ def ascending(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Changes:
-    """The watchers of one stack's tables. Each is an `IdSet` that gets the changed rows that this process holds."""
+    """The watchers of one stack's tables. Use it under the module's `TableLock`."""
 
     def __init__(self, row_map: RowMap, exchange: Exchange, store: Store) -> None:
         self._row_map, self._exchange, self._store = row_map, exchange, store
-        self._lock = threading.RLock()
-        self._members: weakref.WeakKeyDictionary[IdSet, int] = weakref.WeakKeyDictionary()  # by watcher
+        self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self._on_device: deque[Tensor] = deque()
-        self._write_counts: dict[int, int] = {}  # by member, as the library's last write left them
 
-    def watch(self, watcher: IdSet, member: int) -> None:
-        with self._lock:
-            self.catch_up()
-            self._members[watcher] = member
-            self._write_counts = self._count_writes()
+    def watch(self, watcher: Watcher) -> None:
+        self._fetch_from_device()
+        watcher.write_count = self._write_count(watcher.member)
+        self._watchers.add(watcher)
 
-    def writing(self, find_rows: FindRows) -> contextlib.AbstractContextManager[None]:
-        """Wraps each of the library's writes. The rows count as changed even if it is cut short."""
-        if self._members:
-            return self._watched_write(find_rows())
+    def writing(self, members: Container[int], find_rows: FindRows) -> contextlib.AbstractContextManager[None]:
+        """Wraps each of the library's writes to some tables. The rows count as changed even if it is cut short."""
+        if self._watchers:
+            return self._watched_write([one for one in self._watchers if one.member in members], find_rows())
         self._on_device.clear()
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _watched_write(self, written: Sequence[LocalRows]) -> Iterator[None]:
-        with self._lock:
-            self._note_other_writes()
-            for rows in written:
-                if isinstance(rows, Tensor) and not rows.is_cpu:
-                    self._on_device.append(rows)
-                else:
-                    self._note(rows)
-            while len(self._on_device) > _STEPS_ON_DEVICE and not self._exchange.runtime.is_pending(self._on_device[0]):
-                self._note(self._on_device.popleft())
-            try:
-                yield
-            finally:
-                self._write_counts = self._count_writes()
+    def _watched_write(self, watchers: Sequence[Watcher], written: Sequence[LocalRows]) -> Iterator[None]:
+        for watcher in watchers:
+            self._note_other_writes(watcher)
+        for rows in written:
+            if isinstance(rows, Tensor) and not rows.is_cpu:
+                self._on_device.append(rows)
+            else:
+                self._note(rows, watchers)
+        while len(self._on_device) > _STEPS_ON_DEVICE and not self._exchange.runtime.is_pending(self._on_device[0]):
+            self._fetch_oldest()
+        yield
+        for watcher in watchers:
+            watcher.write_count = self._write_count(watcher.member)
 
-    def catch_up(self) -> None:
-        """Tells the watchers all that has happened. It runs a step that is pending."""
-        with self._lock:
-            self._note_other_writes()
-            self._exchange.runtime.sync_if_pending(self._on_device)
-            while self._on_device:
-                self._note(self._on_device.popleft())
+    def catch_up(self, watcher: Watcher) -> None:
+        """Tells a watcher all that has happened. It runs a step that is pending."""
+        self._note_other_writes(watcher)
+        self._fetch_from_device()
 
     def hand_over(self, other: "Changes", *, keeps_values: bool) -> None:
         """Passes the watchers to the stack that the tables have moved to."""
-        with self._lock:
-            self.catch_up()
-            for watcher, member in self._members.items():
-                other.watch(watcher, member)
-                if not keeps_values:
-                    watcher.add(self.own_ids(member))
+        for watcher in self._watchers:
+            self.catch_up(watcher)
+            other.watch(watcher)
+            if not keeps_values:
+                watcher.add(self._own_ids(watcher.member))
 
-    def own_ids(self, member: int) -> np.ndarray:
+    def _own_ids(self, member: int) -> np.ndarray:
         ranks = self._exchange.ranks
         return np.arange(ranks.rank, self._row_map.sizes[member], ranks.size)
 
-    def _note(self, rows: LocalRows) -> None:
+    def _fetch_from_device(self) -> None:
+        self._exchange.runtime.sync_if_pending(self._on_device)
+        while self._on_device:
+            self._fetch_oldest()
+
+    def _fetch_oldest(self) -> None:
+        self._note(self._on_device[0], list(self._watchers))
+        self._on_device.popleft()  # only now, so that an interruption loses nothing
+
+    def _note(self, rows: LocalRows, watchers: Sequence[Watcher]) -> None:
         exchange, array = self._exchange, rows.cpu().numpy() if isinstance(rows, Tensor) else rows
-        for part, own in enumerate(array.reshape(exchange.parts, array.size // exchange.parts)):
-            for watcher, member in self._members.items():
-                start, stop = self._row_map.member_rows(member)
-                in_table = own[(own >= start) & (own < stop)].astype(np.int64) - start
+        for part, unsorted in enumerate(array.reshape(exchange.parts, array.size // exchange.parts)):
+            own = np.sort(unsorted.astype(np.int64), kind="stable")
+            for watcher in watchers:
+                start, stop = self._row_map.member_rows(watcher.member)
+                in_table = own[slice(*own.searchsorted([start, stop]))] - start
                 ids = in_table * exchange.shards + exchange.first_shard + part
-                watcher.add(ids[ids < self._row_map.sizes[member]])
+                watcher.add(ids[ids < self._row_map.sizes[watcher.member]])
 
-    def _count_writes(self) -> dict[int, int]:
-        views = {member: self._store.view(member, WEIGHT) for member in self._members.values()}
-        return {member: _torch_compat.write_count(view) for member, view in views.items() if view is not None}
+    def _write_count(self, member: int) -> int | None:
+        view = self._store.view(member, WEIGHT)
+        return None if view is None else _torch_compat.write_count(view)
 
-    def _note_other_writes(self) -> None:
+    def _note_other_writes(self, watcher: Watcher) -> None:
         """Users can write to a table that is an ordinary tensor. torch counts such writes, but not their rows."""
-        counts = self._count_writes()
-        for watcher, member in self._members.items():
-            if counts.get(member) != self._write_counts.get(member):
-                watcher.add(self.own_ids(member))
-        self._write_counts = counts
+        if (count := self._write_count(watcher.member)) != watcher.write_count:
+            watcher.add(self._own_ids(watcher.member))
+            watcher.write_count = count

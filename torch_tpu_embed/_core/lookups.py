@@ -7,14 +7,16 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from torch import Tensor
 
 from torch_tpu_embed._core.capacity import Capacity, Sizes
 from torch_tpu_embed._core.device_checks import DeviceChecks
+from torch_tpu_embed._core.row_stack import RowStack
 from torch_tpu_embed._core.stack import Contribution, Stack
 from torch_tpu_embed._core.usage import LatestLookup
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
-from torch_tpu_embed._core.vocabulary.stage import NO_CLAIMS, Claims, KeyStage, admitting
+from torch_tpu_embed._core.vocabulary.stage import NO_CLAIMS, Claims, KeyStage
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._inputs.batch import Batch, Contents, Inputs
 from torch_tpu_embed._inputs.entries import StackBatch
@@ -46,7 +48,17 @@ class Record(NamedTuple):
         """The row gradients of `members`, from the gradients of all of the module's activations."""
         with span("gradient"), self.stack.runtime.tracing():
             gradient = self.stack.gradient(self.saved, [gradients[feature] for feature in self.features])
-        return Contribution(gradient, members, self.fixed_id)
+        contribution = Contribution(gradient, members, self.fixed_id)
+        for member, claim in self.claims.items():
+            if (freed := claim.freed_rows()) is not None:
+                contribution = self._without_rows(contribution, member, freed)
+        return contribution
+
+    def _without_rows(self, contribution: Contribution, member: int, local_rows: Sequence[np.ndarray]) -> Contribution:
+        assert isinstance(self.stack, RowStack)
+        with self.stack.runtime.tracing():
+            kept = self.stack.without_rows(self.stack.merge([contribution]), member, local_rows)
+        return Contribution(kept[0], contribution.members) if kept else contribution
 
 
 class Lookups:
@@ -68,7 +80,7 @@ class Lookups:
         self.unpooled_capacity = Capacity()
         self.latest: dict[int, LatestLookup] = {}  # by the number of each table that has been read
         self.dropped = [0] * len(inputs.features)
-        self._dropped_lock = threading.Lock()
+        self._dropped_lock = threading.RLock()
         self.device_checks = DeviceChecks()
         self.enqueued: deque[tuple[list[Accepted], bool]] = deque()  # with whether each is for training
         self.dequeued: deque[tuple[list[Record], list[Any]]] = deque()  # with each activation's shape, or None
@@ -99,6 +111,7 @@ class Lookups:
 
     def agree_on_length(self, length: int, error: Exception | None) -> int:
         """The most ids that any rank looks up one by one. If one has an error, all raise."""
+        self._ranks.begin_lookup()
         return self._agree("counting ids for", [length], error or self.device_checks.take_error())[0]
 
     # Lookups
@@ -120,6 +133,7 @@ class Lookups:
 
         For the vocabularies of the tables numbered in `learners`, this is a training lookup.
         """
+        self._ranks.begin_lookup()
         contents = self.inputs.unpack(batch)
         contents = contents._replace(error=contents.error or self.device_checks.take_error())
         verb = "looking up"
@@ -131,14 +145,13 @@ class Lookups:
 
         read = {one.table for number, one in enumerate(self.inputs.features) if number not in contents.skipped}
         learners = [] if repeated else sorted(read.intersection(learners))
-        with admitting(self.key_maps.values()):
-            stage = KeyStage(self.key_maps, stacks, contents.stacks, learners, repeated=repeated)
-            names = [self.key_maps[table].name for table in learners]
-            self._agree(f"{verb} and admitting keys to {names} of", (), contents.error or stage.error)
-            with span("keys"):
-                contents = contents._replace(stacks=stage.resolve(self.inputs.routes))
-                accepted = self._accept_rows(stacks, contents, verb, training=training, repeated=repeated)
-                stage.write_new_rows([one.capacity for one in accepted])
+        stage = KeyStage(self.key_maps, stacks, contents.stacks, learners, repeated=repeated)
+        names = [self.key_maps[table].name for table in learners]
+        self._agree(f"{verb} and admitting keys to {names} of", (), contents.error or stage.error)
+        with span("keys"):
+            contents = contents._replace(stacks=stage.resolve(self.inputs.routes))
+            accepted = self._accept_rows(stacks, contents, verb, training=training, repeated=repeated)
+            stage.write_new_rows([one.capacity for one in accepted])
         stage.warn_if_full()
         return [one._replace(claims=stage.claims(stack)) for one, stack in zip(accepted, stacks)]
 

@@ -190,6 +190,25 @@ class RowStack(Stack):
             dense = self.kernels.add_rows(dense, torch.where(rows == NO_ROW, rows, rows - start), gradient.values)
         return RowGradient(self.runtime.row_range(start, stop), dense, True, member=member if came_whole else None)
 
+    def without_rows(
+        self, merged: Sequence[RowGradient], member: int, local_rows: Sequence[np.ndarray]
+    ) -> list[RowGradient]:
+        """Merged gradients without some rows of one table, which are by part. It runs a pending graph."""
+        dropped, kept = [rows + self.plan.row_map.splits[member] for rows in local_rows], []
+        for gradient in merged:
+            on_device = self.live_rows(gradient)
+            self.runtime.sync()
+            rows = on_device.cpu().numpy().reshape(len(dropped), on_device.numel() // len(dropped))
+            live = (rows != NO_ROW) & ~np.stack(list(map(np.isin, rows, dropped)))
+            kept.append(self._masked(gradient, live))
+        return kept
+
+    def _masked(self, gradient: RowGradient, live: np.ndarray) -> RowGradient:
+        """The values become zeros too, since a gradient of the whole table steps every row."""
+        local, (mask,) = _convert(gradient, self.exchange.to_local), self.exchange.upload([live])
+        values = local.values.masked_fill(~mask[:, None], 0)
+        return _convert(local._replace(values=values, live=mask), self.exchange.to_global)
+
     def squared_norm(self, merged: Sequence[RowGradient]) -> Tensor:
         squares = [
             torch.where(gradient.live_rows() == NO_ROW, 0.0, (gradient.values * gradient.values).sum(1)).sum()

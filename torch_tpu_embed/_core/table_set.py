@@ -85,7 +85,9 @@ class TableSet:
             with span("update"), stack.runtime.tracing():
                 merge = stack.merge_for_update if rates.decay is None else stack.merge
                 merged = merge(ledger.contributions)
-                with stack.changes.writing(functools.partial(stack.updated_rows, merged)):
+                with stack.changes.writing(
+                    range(len(stack.plan.tables)), functools.partial(stack.updated_rows, merged)
+                ):
                     self.update_was_cut_short = True
                     ledger.clear()
                     if rates.decay is not None:

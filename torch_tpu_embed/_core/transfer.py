@@ -55,7 +55,7 @@ def write_rows(stack: Stack, rows: np.ndarray, values: Mapping[str, Tensor], len
     """The inverse of `read_rows`, for rows that ascend in each part. Fields that are not named keep their values."""
     with stack.runtime.tracing():
         stack.runtime.sync_if_pending(stack.store.tensors())
-        with stack.changes.writing(lambda: [rows] if WEIGHT in values else []):
+        with stack.changes.writing(stack.plan.row_map.members_of(rows), lambda: [rows] if WEIGHT in values else []):
             _trace_write(stack, rows, values, length)
         stack.runtime.sync()
 

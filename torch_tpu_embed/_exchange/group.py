@@ -25,6 +25,7 @@ class GroupExchange(Exchange):
         super().__init__(runtime)
         self._group, self._gradient_reduction = group, gradient_reduction
         self.ranks = GroupRanks.of(group)
+        self.ranks.claim()
         self.shards, self.first_shard = self.ranks.size, self.ranks.rank
         self.gradient_scale = 1 / self.shards if gradient_reduction == "mean" else 1.0
         self._all_to_all = runtime.connect(group, self.ranks) if self.shards > 1 else None

@@ -43,6 +43,12 @@ class Ranks:
     def __init__(self) -> None:
         self._names: Counter[str] = Counter()
 
+    def claim(self) -> None:
+        """Makes this thread the one that may use the group, for as long as it lives or until another claims it."""
+
+    def begin_lookup(self) -> None:
+        """Claims the group, or refuses a lookup that not all ranks would make."""
+
     def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's host tensor of one shape, by rank."""
         return [tensor]
@@ -98,7 +104,7 @@ class GroupRanks(Ranks):
 
     # Where replicas are threads of one process, each has a group object of its own.
     _by_group: ClassVar["weakref.WeakKeyDictionary[Any, GroupRanks]"] = weakref.WeakKeyDictionary()
-    _by_group_lock = threading.Lock()
+    _by_group_lock = threading.RLock()
 
     def __init__(self, group: Any) -> None:
         super().__init__()
@@ -112,6 +118,7 @@ class GroupRanks(Ranks):
         store = dist.PrefixStore(f"torch_tpu_embed/{generation}", store)
         self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         self._process = os.getpid()
+        self._thread: threading.Thread | None = None
 
     @classmethod
     def of(cls, group: Any) -> "GroupRanks":
@@ -135,6 +142,29 @@ class GroupRanks(Ranks):
             if ranks._process == os.getpid():
                 ranks.gloo = None
 
+    def claim(self) -> None:
+        if self.size > 1 and _torch_compat.current_backward() is None:
+            self._thread = threading.current_thread()
+
+    def begin_lookup(self) -> None:
+        if self.size > 1 and _torch_compat.end_ddp_join():
+            raise RuntimeError(
+                "Tables on a process group cannot be used under DistributedDataParallel's join(): a rank that has run "
+                "out of batches would stop serving its rows, and the others would hang. Give that rank empty batches "
+                "until all are done, or stop at the shortest with join(throw_on_early_termination=True)."
+            )
+        self.claim()
+
+    def _refuse_other_threads(self) -> None:
+        """Two threads' messages would cross, in another order on each rank. A backward runs on torch's own threads."""
+        owner, current = self._thread, threading.current_thread()
+        if owner is not None and owner is not current and owner.is_alive() and _torch_compat.current_backward() is None:
+            raise RuntimeError(
+                f"Thread {owner.name!r} uses tables on this process group, so thread {current.name!r} cannot: their "
+                "messages to the other ranks would cross. A deepcopy shares the group. Save, copy and change sharded "
+                "tables on the thread that looks them up, between two steps."
+            )
+
     def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
         tensors = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.size)]
         self.gloo.allgather([tensors], [tensor.contiguous()]).wait()
@@ -156,6 +186,7 @@ class GroupRanks(Ranks):
         return [json.loads(one.numpy().tobytes()) for one in self.gather_tensors(padded)]
 
     def agree(self, needs: Sequence[int], error: Exception | None, action: str = "") -> list[int]:
+        self._refuse_other_threads()
         digest = _digest(action)
         numbers = [error is not None, digest, -digest, *needs]
         numbers += [0] * (_FIRST_MESSAGE - len(numbers))

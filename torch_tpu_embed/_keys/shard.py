@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from torch_tpu_embed._compiled.jit import Int64s, OutInt64s, array, kernel
+from torch_tpu_embed._compiled.jit import Int32s, Int64s, OutInt64s, array, kernel
 from torch_tpu_embed._compiled.memory import zeros
 from torch_tpu_embed._compiled.parallel import in_task, parallel, task_count
 from torch_tpu_embed._compiled.prefetch import prefetch
@@ -34,14 +34,17 @@ class Room(NamedTuple):
 
 
 class Shard:
-    """It takes 57 bytes for each row. Keys are distinct, ascending int64 arrays, and a missing row is -1."""
+    """It takes 57 bytes for each row. Keys are distinct, ascending int64 arrays, and a missing row is -1.
+
+    After a change that was cut short, only `keys_by_row` and `seen_by_row` can be trusted. `rebuild` derives the rest.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size, self.waiting = capacity, 0, Waiting()
         self._records = zeros((capacity + 1, 4), np.int64)
         self._records[capacity, OLDER:] = capacity
         self._index = Index(self._records)
-        self._is_spared = np.zeros(capacity + 1, bool)  # only during `find_room`
+        self._is_spared = np.zeros(capacity + 1, bool)  # all False, except inside `_find_room`
         # The free rows are the holes, which ascend, and all from `_first_unused` on. The lowest is used first.
         self._holes, self._first_unused = np.empty(0, np.int32), 0
 
@@ -49,14 +52,25 @@ class Shard:
     def holding(cls, keys: np.ndarray, seen: np.ndarray, waiting: np.ndarray) -> "Shard":
         """The inverse of `keys_by_row`, `seen_by_row` and `waiting.export`."""
         shard, rows = cls(len(keys)), np.flatnonzero(seen)
-        shard.size, shard.waiting = len(rows), Waiting(waiting)
-        shard._first_unused = int(rows[-1]) + 1 if len(rows) else 0
-        shard._holes = np.flatnonzero(seen[: shard._first_unused] == 0).astype(np.int32)
-        shard._index.add(keys[rows], rows)
-        ring = np.append(rows[np.lexsort((keys[rows], seen[rows]))], len(keys))
-        records = shard._records
-        records[:-1, SEEN], records[ring, OLDER], records[ring, NEWER] = seen, np.roll(ring, 1), np.roll(ring, -1)
+        shard.keys_by_row[rows], shard.seen_by_row[rows] = keys[rows], seen[rows]
+        shard._first_unused, shard.waiting = int(rows[-1]) + 1 if len(rows) else 0, Waiting(waiting)
+        shard._link()
         return shard
+
+    def rebuild(self, freed_rows: np.ndarray) -> None:
+        """Frees some rows, and mends whatever a change has left half done. It scans the shard, and can be repeated."""
+        self.seen_by_row[freed_rows] = 0
+        self._index, self.waiting = Index(self._records), Waiting(self.waiting.export())
+        self._link()
+
+    def _link(self) -> None:
+        """Fills an empty index, the ring and the list of holes from the rows that have keys."""
+        records, rows = self._records, np.flatnonzero(self.seen_by_row)
+        keys, seen = self.keys_by_row[rows], self.seen_by_row[rows]
+        self.size, self._holes = len(rows), np.flatnonzero(self.seen_by_row[: self._first_unused] == 0).astype(np.int32)
+        self._index.add(keys, rows)
+        ring = np.append(rows[np.lexsort((keys, seen))], self.capacity)
+        records[ring, OLDER], records[ring, NEWER] = np.roll(ring, 1), np.roll(ring, -1)
 
     @property
     def keys_by_row(self) -> np.ndarray:
@@ -80,19 +94,19 @@ class Shard:
 
         It passes over the rows in `spared`, and changes nothing.
         """
-        holes = self._holes[: wanted + sum(map(len, spared))]
-        unused = np.arange(self._first_unused, min(self._first_unused + wanted, self.capacity))
-        if not len(holes) and len(unused) == wanted:
-            return Room(unused, unused[:0])
-        try:
-            for rows in spared:
-                _mark(self._is_spared, rows, True)
-            free = np.concatenate([holes[~self._is_spared[holes]], unused])[:wanted]
-            victims = np.empty(wanted - len(free), np.int64)
-            return Room(free, victims[: _find_oldest(self._records, self._is_spared, seen_until, victims)])
-        finally:
-            for rows in spared:
-                _mark(self._is_spared, rows, False)
+        if not wanted or (not len(self._holes) and self._first_unused + wanted <= self.capacity):
+            spared = []  # No row that was ever used is needed.
+        rows = np.empty(wanted, np.int64)
+        free, count = _find_room(
+            self._records,
+            self._holes,
+            self._first_unused,
+            self._is_spared,
+            np.concatenate([rows[:0], *spared]),
+            seen_until,
+            rows,
+        )
+        return Room(rows[:free], rows[free:count])
 
     def admit(self, keys: np.ndarray, room: Room, seen_rows: np.ndarray, now: int) -> None:
         """Gives new keys the rows of `room`, in order.
@@ -121,30 +135,40 @@ class Shard:
         holes = np.sort(rows).astype(np.int32)
         self._holes = np.insert(self._holes, np.searchsorted(self._holes, holes), holes)
 
-    def take_back(self, keys: np.ndarray) -> None:
-        """Frees the rows that `admit` gave these keys, however far it got. It scans the shard."""
-        rows = self.find(keys)
-        self.forget(rows[rows >= 0])
-        self._holes = np.flatnonzero(self.seen_by_row[: self._first_unused] == 0).astype(np.int32)
-        self.size = self._first_unused - len(self._holes)
-
 
 @kernel
-def _mark(flags: Flags, rows: Int64s, value: bool) -> None:
-    for row in rows:
-        flags[row] = value
-
-
-@kernel
-def _find_oldest(records: Records, is_spared: Flags, seen_until: int, victims: OutInt64s) -> int:
+def _find_room(
+    records: Records,
+    holes: Int32s,
+    first_unused: int,
+    is_spared: Flags,
+    spared: Int64s,
+    seen_until: int,
+    rows: OutInt64s,
+) -> tuple[int, int]:
+    """Fills `rows` as far as it can. It returns how many of them are free, and how many it has found in all."""
     end, count = len(records) - 1, 0
-    row = records[end, NEWER]
-    while count < len(victims) and row != end and records[row, SEEN] <= seen_until:
+    for row in spared:
+        is_spared[row] = True
+    for hole in holes:
+        if count == len(rows):
+            break
+        rows[count] = hole
+        count += not is_spared[hole]
+    for row in range(first_unused, min(first_unused + len(rows) - count, end)):
+        rows[count] = row
+        count += 1
+    free, row = count, records[end, NEWER]
+    for _ in range(end):
+        if count == len(rows) or row == end or records[row, SEEN] > seen_until:
+            break
         prefetch(records, records[row, OLDER] >> _LINK_BITS)
-        victims[count] = row
+        rows[count] = row
         count += not is_spared[row]
         row = records[row, NEWER]
-    return count
+    for row in spared:
+        is_spared[row] = False
+    return free, count
 
 
 @in_task
@@ -186,7 +210,7 @@ def _admit(
     seen_rows: Int64s,
     now: int,
 ) -> None:
-    """It is one kernel, so that an interruption cannot come between the index and the ring. Each is a task."""
+    """One task changes the index, and another the ring."""
     if task == 0:
         remove_keys(buckets, salt, evicted, victims)
         add_keys(buckets, salt, keys, rows)

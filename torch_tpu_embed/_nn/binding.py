@@ -1,11 +1,14 @@
 """`Binding`: ties a module's tables in the core to their Parameters, to autograd and to `nn.Module.to`."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,7 @@ from torch_tpu_embed import _checks, _devices, _torch_compat
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._config import TABLE_DTYPES, TableConfig, Vocabulary
 from torch_tpu_embed._core.capacity import Capacity
+from torch_tpu_embed._core.locking import COPY, TableLock
 from torch_tpu_embed._core.lookups import Accepted, Lookups, Record
 from torch_tpu_embed._core.placement import Placement
 from torch_tpu_embed._core.row_stack import RowStack
@@ -21,17 +25,19 @@ from torch_tpu_embed._core.stack import Stack
 from torch_tpu_embed._core.table_set import TableSet
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.owners import Sharding
-from torch_tpu_embed._core.vocabulary.state import KeyState, Reload, export
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._inputs.batch import Batch, Inputs, plan_routes
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._nn.autograd import attach
 from torch_tpu_embed._nn.gradients import RowGradients
 from torch_tpu_embed._nn.handle import Handle
+from torch_tpu_embed._nn.pickled_tables import pickled_table, restore_table
 from torch_tpu_embed._nn.tables import ParameterTable, RuleTable, Table
 from torch_tpu_embed._plan import StackPlan, plan_stack, plan_stacks
-from torch_tpu_embed._runtime import Runtime, outside_inference_mode, runtime_of
+from torch_tpu_embed._runtime import Runtime, host_count, outside_inference_mode, runtime_of
 from torch_tpu_embed._spans import span
+
+T = TypeVar("T")
 
 
 class Binding:
@@ -54,25 +60,25 @@ class Binding:
         stored = [plan for plan in plans if plan.formula]
         self.plans, self.is_drop_in = list(plans), is_drop_in
         self.table_set = TableSet(names, stored, placement, _devices.make_stack)
-        sharded = Sharding(placement.exchange.shards, placement.exchange.ranks)
+        self.lock = TableLock(parameters[0].device)
         key_maps = {
-            number: KeyMap(config, sharded if config.optimizer else Sharding())
+            number: _key_map(config, placement, self.lock)
             for number, config in enumerate(configs)
             if isinstance(config.keys, Vocabulary)
         }
         self.lookups = Lookups(inputs, placement.exchange.ranks, _subject(names), key_maps)
         self.gradients = [
-            RowGradients(ledger, [Handle(names[number], parameters[number]) for number in plan.tables])
+            RowGradients(ledger, [Handle(names[number], parameters[number]) for number in plan.tables], self.lock)
             for plan, ledger in zip(stored, self.table_set.ledgers)
         ]
         tables: dict[int, Table] = {
-            number: RuleTable(configs[number], self.table_set, self.lookups, gradients)
+            number: RuleTable(configs[number], self.table_set, self.lookups, gradients, self.lock)
             for plan, gradients in zip(stored, self.gradients)
             for number in plan.tables
         }
         for plan in plans:
             if (first := plan.tables[0]) not in tables:
-                tables[first] = ParameterTable(configs[first], plan, parameters[first])
+                tables[first] = ParameterTable(configs[first], plan, parameters[first], self.lock)
         self.tables = [tables[number] for number in range(len(configs))]
         for number, key_map in key_maps.items():
             self.tables[number].set_key_map(key_map)
@@ -156,6 +162,7 @@ class Binding:
             raise RuntimeError("The tables have gradients. Call step() or zero_grad() before moving them.")
         self.lookups.raise_device_errors()
         self.table_set.move(self.placement.on(runtime), plans, lambda name, rows: self.rule_tables[name].fill(rows))
+        self.lock.move_to(runtime.device)
         for table in self.rule_tables.values():
             table.handle.move_to(runtime.device, table.rows.stack.plan.dtype)
             if runtime.holds_values:
@@ -188,6 +195,9 @@ class Binding:
         """The numbers of the tables whose vocabularies can learn: those that have a rule, and are not frozen."""
         return [n for n in self.lookups.key_maps if isinstance(self.tables[n], RuleTable) and tensors[n].requires_grad]
 
+    def locked(self, work: Callable[[], T], learners: Collection[int] = ()) -> T:
+        return self.lock.look_up(work, reads_keys=bool(self.lookups.key_maps), admits_keys=bool(learners))
+
     def accept(
         self, batch: Batch, tensors: Sequence[Tensor], training: bool, learners: Collection[int]
     ) -> tuple[list[Stack], list[Accepted]]:
@@ -212,8 +222,10 @@ class Binding:
         `in_training` is the mode of each table's module.
         """
         learners = self._learners_of_forward(tensors, in_training) if self.lookups.key_maps else []
-        outputs, records = self.lookups.run(*self.accept(batch, tensors, torch.is_grad_enabled(), learners))
-        return self._attach(outputs, [record._replace(fixed_id=fixed_id) for record in records], tensors)
+        outputs, records = self.locked(
+            lambda: self.lookups.run(*self.accept(batch, tensors, torch.is_grad_enabled(), learners)), learners
+        )
+        return self._attach(outputs, [record._replace(fixed_id=fixed_id) for record in records], tensors, in_training)
 
     def _learners_of_forward(self, tensors: Sequence[Tensor], in_training: Sequence[bool]) -> list[int]:
         """Those of `learners` for which a forward is a training lookup now."""
@@ -241,8 +253,8 @@ class Binding:
         stack = self.row_stack(tensor)
         self.lookups.latest[0] = ids.shape[0]
         with span("lookup"), stack.runtime.tracing():
-            outputs, saved = stack.lookup_ids(ids)
-        return self._attach(outputs, [Record(stack, saved, [0], frozenset([0]), fixed_id)], [tensor])[0]
+            outputs, saved = self.locked(lambda: stack.lookup_ids(ids))
+        return self._attach(outputs, [Record(stack, saved, [0], frozenset([0]), fixed_id)], [tensor], [True])[0]
 
     def row_stack(self, tensor: Tensor) -> RowStack:
         """The stack of a drop-in."""
@@ -250,7 +262,9 @@ class Binding:
         assert isinstance(stack, RowStack)
         return stack
 
-    def _attach(self, outputs: list[Any], records: list[Record], tensors: Sequence[Tensor]) -> list[Any]:
+    def _attach(
+        self, outputs: list[Any], records: list[Record], tensors: Sequence[Tensor], in_training: Sequence[bool]
+    ) -> list[Any]:
         """Autograd sees only the tables that were read, so that DDP can tell which were not."""
         tables = [feature.table for feature in self.inputs.features]
         read = sorted({table for table, output in zip(tables, outputs) if output is not None})
@@ -258,13 +272,20 @@ class Binding:
         forward = self.lookups.agreements
 
         def backward(gradients: Sequence[Tensor | None], needs_gradient: Sequence[bool]) -> list[Tensor | None]:
-            dense = self._backward(records, gradients, set(itertools.compress(read, needs_gradient)), forward)
+            trained = set(itertools.compress(read, needs_gradient))
+            run = functools.partial(self._backward, records, gradients, trained, in_training, forward)
+            dense = self.locked(run)
             return [dense[table] for table in read]
 
         return attach(outputs, trains, [tensors[table] for table in read], backward)
 
     def _backward(
-        self, records: Sequence[Record], gradients: Sequence[Tensor | None], trained: set[int], forward: int
+        self,
+        records: Sequence[Record],
+        gradients: Sequence[Tensor | None],
+        trained: set[int],
+        in_training: Sequence[bool],
+        forward: int,
     ) -> list[Tensor | None]:
         """Each table's dense gradient, or None. `trained` has the numbers of the tables that need a gradient."""
         receivers = [
@@ -289,6 +310,8 @@ class Binding:
             for member, claim in record.claims.items():
                 awaits_step = plan.formula is not None and plan.tables[member] in trained
                 claim.note_backward(awaits_step=awaits_step, is_last=not _torch_compat.backward_keeps_graph())
+                if awaits_step and not in_training[plan.tables[member]]:
+                    claim.warn_if_not_learning()
         return dense
 
     def refuse_freed(self, gradients: Sequence[Tensor | None]) -> None:
@@ -301,26 +324,40 @@ class Binding:
 
     # Copies and pickles
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self, *, shares_rows: bool = False) -> Any:
         """A binding is copied and pickled as a dict of plain values, which `TableRef.revived` turns back into one.
 
         Modules that share a binding get one dict. As with a Parameter, gradients are left out.
         """
-        placement = self.placement
-        # This comes first, so that a pickle refuses a process group before it waits for the other ranks' rows.
-        first = [("placement", (placement.exchange.pickled(), placement.backend, placement.is_distributed))]
-        return OrderedDict, (first,), None, None, self._pickled_items()
+        # The placement comes first, so that a pickle refuses a process group before it waits for other ranks' rows.
+        return OrderedDict, (self._pickled_placement(),), None, None, self._pickled_items(shares_rows)
 
-    def _pickled_items(self) -> Iterator[tuple[str, Any]]:
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """It does not copy the copies of the tables again."""
+        result = memo[id(self)] = {}
+        state = self._pickled_placement() | dict(self._pickled_items(shares_rows=False))
+        memo.update({id(whole): whole for table in state["tables"] for whole in table.get("fields", {}).values()})
+        result.update(copy.deepcopy(state, memo))
+        return result
+
+    def _pickled_placement(self) -> dict[str, Any]:
+        placement = self.placement
+        return {"placement": (placement.exchange.pickled(), placement.backend, placement.is_distributed)}
+
+    def _pickled_items(self, shares_rows: bool) -> Iterator[tuple[str, Any]]:
+        yield from COPY.run([self.lock], self._pickled_state, shares_rows).items()
+
+    def _pickled_state(self, shares_rows: bool) -> dict[str, Any]:
         self.lookups.agree_before("copying")
-        yield from {
+        capacities = *self.lookups.capacities, self.lookups.unpooled_capacity
+        return {
             "is_drop_in": self.is_drop_in,
             "inputs": self.inputs.pickled(),
             "stacks": [plan.tables for plan in self.plans],
-            "tables": [_pickled_table(table) for table in self.tables],
-            "capacities": [one.by_training for one in (*self.lookups.capacities, self.lookups.unpooled_capacity)],
+            "tables": [pickled_table(table, shares_rows=shares_rows) for table in self.tables],
+            "capacities": [dict(capacity.by_training) for capacity in capacities],
             "dropped": self.lookups.dropped,
-        }.items()
+        }
 
     @staticmethod
     @outside_inference_mode()
@@ -336,10 +373,22 @@ class Binding:
         plans = [plan_stack(configs, numbers, placement.exchange.shards) for numbers in state["stacks"]]
         binding = Binding(configs, plans, Inputs.restore(state["inputs"]), placement, parameters, state["is_drop_in"])
         for table, one in zip(binding.tables, saved):
-            _restore_table(table, one)
+            restore_table(table, one)
         *binding.lookups.capacities, binding.lookups.unpooled_capacity = map(Capacity, state["capacities"])
         binding.lookups.dropped = list(state["dropped"])
         return binding
+
+
+# As with any Parameter, a process that gets a module from torch.multiprocessing trains the same memory.
+ForkingPickler.register(Binding, functools.partial(Binding.__reduce__, shares_rows=True))
+
+
+def _key_map(config: TableConfig, placement: Placement, lock: TableLock) -> KeyMap:
+    """Every host of a mesh has all of a vocabulary, and so has every rank if the table has no rule."""
+    exchange = placement.exchange
+    if config.optimizer:
+        return KeyMap(config, Sharding(exchange.shards, exchange.ranks), lock, is_replicated=host_count() > 1)
+    return KeyMap(config, Sharding(), lock, is_replicated=host_count() > 1 or exchange.ranks.size > 1)
 
 
 def _subject(names: list[str]) -> str:
@@ -353,38 +402,6 @@ def _subject(names: list[str]) -> str:
 def _new_parameter(config: TableConfig, device: torch.device) -> nn.Parameter:
     shape = (0,) if config.optimizer else (config.vocabulary_size, config.dim)
     return nn.Parameter(torch.empty(shape, dtype=config.dtype, device=device), config.trainable)
-
-
-def _pickled_table(table: Table) -> dict[str, Any]:
-    saved = {"config": table.config, "parameter": table.parameter, "padding_ids": sorted(table.padding_ids)}
-    if table.key_map and not table.parameter.is_meta:
-        saved["vocabulary"] = [torch.from_numpy(array) for array in export(table.key_map)]
-        if early := table.key_map.early_slots:
-            saved["early_slots"] = torch.from_numpy(early[0]), early[1]
-    if isinstance(table, RuleTable):
-        saved["config"] = dataclasses.replace(table.config, dtype=table.parameter.dtype)
-        saved["fields"] = table.rows.read_all(list(table.rows.fields))
-        saved["group"], saved["last_called_rate"] = table.rate.saved(), table.rate.last_called
-        if table.rate.steps is not None:
-            saved["steps"] = table.rate.steps
-    return saved
-
-
-def _restore_table(table: Table, saved: dict[str, Any]) -> None:
-    table.padding_ids.update(saved["padding_ids"])
-    if table.key_map and "vocabulary" in saved and not table.parameter.is_meta:
-        Reload.of(table.key_map, KeyState(*(tensor.cpu().numpy() for tensor in saved["vocabulary"]))).apply()
-        if "early_slots" in saved:
-            keys, slots = saved["early_slots"]
-            table.key_map.early_slots = keys.cpu().numpy(), {name: slot.cpu() for name, slot in slots.items()}
-    if isinstance(table, RuleTable):
-        table.rate.group.update(saved["group"])
-        table.rate.last_called = saved["last_called_rate"]
-        table.rate.restore_steps(saved.get("steps"))
-        # Shared memory, as torch.multiprocessing sends it, must stay the same memory.
-        fields = saved["fields"]
-        adopted = [name for name, whole in fields.items() if whole.is_shared() and table.rows.adopt(name, whole)]
-        table.rows.write_all({name: whole for name, whole in fields.items() if name not in adopted})
 
 
 class TableRef(NamedTuple):

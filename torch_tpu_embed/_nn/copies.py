@@ -66,7 +66,7 @@ class Copies:
     """
 
     def __init__(self, handle: Handle) -> None:
-        self._handle, self._lock = handle, threading.Lock()
+        self._handle, self._lock = handle, threading.RLock()
         self._watched: list[_Watched] = []
 
     def watch(self, field: str, copy: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch_tpu_embed import _checks
 from torch_tpu_embed._config import TABLE_DTYPES, Keys, TableConfig, Vocabulary, check_keys
 from torch_tpu_embed._core.initial import initial_values
+from torch_tpu_embed._core.locking import CHANGE
 from torch_tpu_embed._core.placement import Placement
 from torch_tpu_embed._devices import Device, place
 from torch_tpu_embed._inputs.bags import Feature
@@ -23,7 +24,7 @@ from torch_tpu_embed._nn import functional, tracers
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.retrieval import Retrieval
 from torch_tpu_embed._nn.table_methods import TableMethods
-from torch_tpu_embed._nn.table_module import has_rule, hold_table, table_ref, tensor_of
+from torch_tpu_embed._nn.table_module import has_rule, hold_table, lock_of, table_ref, tensor_of
 from torch_tpu_embed._nn.weight import Weight
 from torch_tpu_embed._rules import Rule, check_rule
 from torch_tpu_embed._torch_compat import never_compiled, not_compiled_alone
@@ -152,6 +153,7 @@ class DropIn(TableMethods, Retrieval):
             raise ValueError(f"embeddings must be a 2-dimensional tensor. Received: {_checks.show(embeddings)}")
         return cls(*embeddings.shape, _weight=embeddings, **keywords).requires_grad_(not freeze)
 
+    @CHANGE.method(lock_of)
     def reset_parameters(self) -> None:
         has_vocabulary = table_ref(self).table.key_map is not None
         if not tensor_of(self).is_meta:

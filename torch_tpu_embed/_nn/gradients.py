@@ -1,10 +1,12 @@
 """`RowGradients`: keeps a stack's ledger in step with the `.grad` of its tables' handles."""
 
-import threading
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._core.ledger import MAX_BACKWARDS, Ledger
+from torch_tpu_embed._core.locking import TableLock
 from torch_tpu_embed._core.row_stack import RowStack
 from torch_tpu_embed._core.stack import Contribution, Gradient, Stack
 from torch_tpu_embed._core.table_gradient import read_pieces, write_pieces
@@ -22,16 +24,15 @@ _CLIP = (
 class RowGradients:
     """A `zero_grad` only unmarks a handle, so each use of the ledger starts with `drop_zeroed`."""
 
-    def __init__(self, ledger: Ledger, handles: Sequence[Handle]) -> None:
+    def __init__(self, ledger: Ledger, handles: Sequence[Handle], lock: TableLock) -> None:
         """`handles` are by member."""
-        self.ledger, self.handles = ledger, handles
-        self.lock = threading.RLock()  # Backwards may run on several threads.
+        self.ledger, self.handles, self._lock = ledger, handles, lock
         self.key_maps: dict[int, KeyMap] = {}  # by member
         self._merge: object | None = None  # names the merge whose result the ledger holds, if it holds just that
 
     def drop_zeroed(self) -> None:
         """Discards the gradients of the tables that some `zero_grad` has reached."""
-        with self.lock:
+        with self._lock.lookup_lock:
             zeroed = [member for member in self.ledger.members if not self.handles[member].is_marked]
             self._discard(zeroed)
             for member in zeroed:
@@ -39,7 +40,7 @@ class RowGradients:
 
     def drop_zeroed_and_frozen(self) -> None:
         """Leaves only what a step applies."""
-        with self.lock:
+        with self._lock.lookup_lock:
             self.drop_zeroed()
             self._discard([m for m in self.ledger.members if not self.handles[m].parameter.requires_grad])
 
@@ -71,7 +72,7 @@ class RowGradients:
                 )
 
     def add(self, contribution: Contribution) -> None:
-        with self.lock:
+        with self._lock.lookup_lock:
             self.drop_zeroed()
             for member in contribution.members:
                 self.handles[member].mark()
@@ -79,12 +80,12 @@ class RowGradients:
             self._merge = None
 
     def discard(self, member: int) -> None:
-        with self.lock:
+        with self._lock.lookup_lock:
             self._discard([member])
             self.handles[member].unmark()
 
     def clear(self) -> None:
-        with self.lock:
+        with self._lock.lookup_lock:
             self.ledger.clear()
             self._merge = None
             for handle in self.handles:
@@ -100,15 +101,23 @@ class RowGradients:
             self._merge = object()
         return [contribution.gradient for contribution in self.ledger.contributions]
 
+    def drop_rows(self, table: TableRows, local_rows: Sequence[np.ndarray]) -> None:
+        """Takes some rows of one table, which are by part, out of the gradients that wait. Call it under the lock."""
+        self.drop_zeroed()
+        if table.member in self.ledger.members:
+            assert isinstance(table.stack, RowStack)
+            with table.stack.runtime.tracing():
+                self.ledger.replace(table.stack.without_rows(self.merged(table.stack), table.member, local_rows))
+
     def read(self, table: TableRows) -> Values:
         """One table's gradient, for its handle's `.grad`. It starts no collective."""
-        with self.lock, table.stack.runtime.tracing():
+        with self._lock.lookup_lock, table.stack.runtime.tracing():
             pieces = read_pieces(table, self._merged_for(table))
             return Values(pieces, self._layout(table), zero_background())
 
     def write(self, table: TableRows, values: Values) -> None:
         """Takes an elementwise function of what `read` gave."""
-        with self.lock, table.stack.runtime.tracing():
+        with self._lock.lookup_lock, table.stack.runtime.tracing():
             merged = self._merged_for(table)
             if values.layout != self._layout(table) or values.background is None or values.background != 0:
                 raise Unanswerable

@@ -20,15 +20,15 @@ class KeyAccess(RowAccess):
     def __init__(self, ref: TableRef, access: RowAccess) -> None:
         assert ref.table.key_map is not None
         self._key_map, self._access, self._dim = ref.table.key_map, access, ref.table.shape[1]
+        self._has_no_rule = ref.table.config.optimizer is None
         ref.binding.has_gradients()  # A table that has been zeroed lets go of its rows.
         self._ranks = ref.binding.placement.exchange.ranks
         # With no rule, each rank has a copy of the whole vocabulary, and makes every rank's changes.
         self._is_copied = self._ranks.size > self._key_map.sharding.ranks.size
 
     def read(self, keys: np.ndarray, name: str) -> Tensor:
-        with self._key_map.lock:
-            rows = self._key_map.rows_of(keys)
-            return _with_zeros(self._access.read(rows[rows >= 0], name), rows)
+        rows = self._key_map.rows_of(keys)
+        return _with_zeros(self._access.read(rows[rows >= 0], name), rows)
 
     def gradient(self, keys: np.ndarray) -> Tensor:
         rows = self._key_map.rows_of(keys)
@@ -36,29 +36,31 @@ class KeyAccess(RowAccess):
 
     def write(self, keys: np.ndarray, values: Mapping[str, Tensor]) -> None:
         self._access.check_writable()
-        with self._key_map.admitting():
-            requests, places = self._send(keys)
-            with self._ranks.together():
-                for asked, counts in requests.received[0]:
-                    if len(repeated := asked[counts > 1]):
-                        raise _written_twice(self._key_map.name, repeated[0], self._ranks.size)
-            local_rows, admitted = self._key_map.insert(requests.received[0])
-            rows = requests.answer([local_rows])[0][places]
-            if slots := self._access.initial_slots(sum(len(one.keys) for one in admitted)):
-                new_rows = self._rows([one.local_rows for one in admitted])
-                self._access.write(new_rows, {WEIGHT: self._first_weights(admitted), **slots})
-            self._access.write(rows, values)
+        requests, places = self._send(keys)
+        with self._ranks.together():
+            for asked, counts in requests.received[0]:
+                if len(repeated := asked[counts > 1]):
+                    raise _written_twice(self._key_map.name, repeated[0], self._ranks.size)
+        local_rows, admitted = self._key_map.insert(requests.received[0])
+        rows, new_rows = requests.answer([local_rows])[0][places], [one.local_rows for one in admitted]
+        if self._has_no_rule:  # No step says when its rows are settled, so an evicted key's gradient may still wait.
+            self._access.drop_gradients(new_rows)
+        if slots := self._access.initial_slots(sum(map(len, new_rows))):
+            self._access.write(self._rows(new_rows), {WEIGHT: self._first_weights(admitted), **slots})
+        self._access.write(rows, values)
+        self._key_map.commit()
 
     def forget(self, keys: np.ndarray) -> None:
-        """It also erases the rows, so that nothing that the keys learned stays in a checkpoint."""
+        """It also erases the rows and their gradients, so that nothing that the keys learned stays in a checkpoint."""
         self._access.check_writable()
-        with self._key_map.lock:
-            requests, _ = self._send(keys)
-            rows = self._rows([own[own >= 0] for own in self._key_map.forget(requests.received[0])])
-            if self._is_copied:
-                rows = rows[rows % self._ranks.size == self._ranks.rank]
-            zeros = torch.zeros(len(rows), self._dim, dtype=torch.float32, device="cpu")
-            self._access.write(rows, {WEIGHT: zeros, **self._access.initial_slots(len(rows))})
+        local_rows = self._key_map.forget(self._send(keys)[0].received[0])
+        self._access.drop_gradients(local_rows)
+        rows = self._rows(local_rows)
+        if self._is_copied:
+            rows = rows[rows % self._ranks.size == self._ranks.rank]
+        zeros = torch.zeros(len(rows), self._dim, dtype=torch.float32, device="cpu")
+        self._access.write(rows, {WEIGHT: zeros, **self._access.initial_slots(len(rows))})
+        self._key_map.note_erased()
 
     def _send(self, keys: np.ndarray) -> tuple[Requests, np.ndarray]:
         """Takes keys to all who hold them. It also returns the place of each in the answer."""

@@ -3,14 +3,13 @@
 Rows are saved in storage order. They are loaded by key, so either may be loaded first, on any capacity and sharding.
 """
 
-import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_tpu_embed._core.store import Fields
 from torch_tpu_embed._core.table_rows import TableRows
@@ -27,14 +26,11 @@ KEYS, LAST_SEEN = NAMES[:2]  # The optimizer's state has only these two.
 _are_keys_left_out = contextvars.ContextVar("are_keys_left_out", default=False)
 
 
-@contextlib.contextmanager
-def leaving_keys_out() -> Iterator[None]:
-    """Makes `state_dict` skip vocabularies, for a checkpoint, which writes them shard by shard."""
-    token = _are_keys_left_out.set(True)
-    try:
-        yield
-    finally:
-        _are_keys_left_out.reset(token)
+def live_state_without_keys(model: nn.Module) -> dict[str, Any]:
+    """`state_dict(keep_vars=True)` without vocabularies, for a checkpoint, which writes them shard by shard."""
+    context = contextvars.copy_context()
+    context.run(_are_keys_left_out.set, True)
+    return context.run(model.state_dict, keep_vars=True)
 
 
 def key_entries(table: Table) -> dict[str, Tensor]:
@@ -92,22 +88,42 @@ class KeyLoad:
             raise ValueError(f"the vocabulary of table {table.name!r} is damaged: {problem}.") from None
 
     def apply(self, parameter: Tensor) -> None:
-        """Slots stay with the keys that the table already had, since loading a model leaves its optimizer alone."""
+        """Call it inside a `LOAD`.
+
+        Slots stay with the keys that the table already had, since loading a model leaves its optimizer alone.
+        """
         table, key_map = self._table, self.reload.key_map
-        with key_map.lock, torch.no_grad():
-            weight = _take(self._weight.cpu(), self.reload.sources, 0.0)
-            if not isinstance(table, RuleTable):
-                self.reload.apply()
-                parameter.copy_(weight)
-                return
-            old = _own_slots(table.rows, key_map)
-            early, key_map.early_slots = key_map.early_slots, None
-            self.reload.apply()
+        weight = _take(self._weight.cpu(), self.reload.sources, 0.0)
+        if isinstance(table, RuleTable):
+            self._set_slots_aside(table)
+        table.begin_load(table.shapes())
+        self.reload.apply()
+        if isinstance(table, RuleTable):
             slots = table.rows.initial_slots(len(weight))
-            for keys, values in filter(None, (old, early)):
-                slots = _by_key(key_map, keys, values, slots)
+            if key_map.early_slots:
+                slots = _by_key(key_map, *key_map.early_slots, slots)
             write_own_rows(table.rows, {WEIGHT: weight, **slots})
             table.copies.forgive([WEIGHT])
+        else:
+            with torch.no_grad():
+                parameter.copy_(weight)
+        table.end_load(table.shapes())
+        key_map.early_slots = None
+
+    def _set_slots_aside(self, table: RuleTable) -> None:
+        """They join the early slots, where a second attempt finds them if this one is cut short."""
+        key_map = self.reload.key_map
+        if table.has_partly_loaded_slots:
+            if not key_map.early_slots:
+                table.rate.restore_steps(None)
+        elif own := _own_slots(table.rows, key_map):
+            keys, slots = own
+            if key_map.early_slots:
+                early_keys, early = key_map.early_slots
+                stays = ~np.isin(keys, early_keys)
+                keys = np.concatenate([keys[stays], early_keys])
+                slots = {name: torch.cat([one[torch.from_numpy(stays)], early[name]]) for name, one in slots.items()}
+            key_map.early_slots = keys, slots
 
 
 class SlotLoad:
@@ -130,14 +146,13 @@ class SlotLoad:
         """The slots of keys that the table lacks are kept until it next trains, in case its model is loaded next."""
         rows, key_map = self._table.rows, self._table.key_map
         assert key_map is not None
-        with key_map.lock:
-            is_own = key_map.is_own(self._keys)
-            keys = self._keys[is_own]
-            values = {name: whole[torch.from_numpy(self._rows[is_own])] for name, whole in self._slots.items()}
-            is_early = key_map.own_places(keys) < 0
-            early = {name: own[torch.from_numpy(is_early)] for name, own in values.items()}
-            key_map.early_slots = (keys[is_early], early) if is_early.any() else None
-            write_own_rows(rows, _by_key(key_map, keys, values, rows.initial_slots(len(key_map.own_rows))))
+        is_own = key_map.is_own(self._keys)
+        keys = self._keys[is_own]
+        values = {name: whole[torch.from_numpy(self._rows[is_own])] for name, whole in self._slots.items()}
+        is_early = key_map.own_places(keys) < 0
+        early = {name: own[torch.from_numpy(is_early)] for name, own in values.items()}
+        key_map.early_slots = (keys[is_early], early) if is_early.any() else None
+        write_own_rows(rows, _by_key(key_map, keys, values, rows.initial_slots(len(key_map.own_rows))))
         self._table.copies.forgive(self._slots)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._config import TABLE_DTYPES
+from torch_tpu_embed._core.locking import COPY
 from torch_tpu_embed._core.placement import Placement
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.key_state import KeyLoad, key_entries
@@ -52,6 +53,7 @@ def obstacle(holders: Holders, modules: Mapping[str, nn.Module]) -> str | None:
     return None
 
 
+@COPY.method(lambda holders: [_binding_of(holders).lock])
 def with_rule(holders: Holders, rule: Rule, placement: Placement) -> Binding:
     """New tables with the values of those of `holders`, which stay as they are."""
     old = _binding_of(holders)

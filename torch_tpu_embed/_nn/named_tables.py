@@ -5,16 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from torch_tpu_embed import _checks, _torch_compat
+from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.retrieval import Retrieval
 from torch_tpu_embed._nn.table_methods import TableMethods
 from torch_tpu_embed._nn.table_module import (
+    HASH_SEED,
     TableModule,
+    add_metadata,
     entries_of,
+    hash_seed,
     hold_table,
     problem_with_entries,
+    problem_with_seed,
     state_names,
     table_ref,
 )
@@ -22,6 +26,7 @@ from torch_tpu_embed._rules import WEIGHT
 
 # `Tables` leaves this in a state dict in place of each weight that it has dealt with.
 _LOADED = object()
+_HASH_SEEDS = f"{HASH_SEED}s"  # `Tables` sees only its own metadata, and so keeps its tables' seeds there too.
 
 
 def default_table_name(number: int) -> str:
@@ -37,9 +42,8 @@ class Table(TableMethods, Retrieval):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        metadata, readers = _torch_compat.module_metadata(destination), readers_of_unnamed(self)
-        if metadata is not None and readers is not None:
-            metadata.setdefault(prefix[:-1], {})["features"] = readers
+        if (readers := readers_of_unnamed(self)) is not None:
+            add_metadata(destination, prefix, "features", readers)
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
@@ -101,6 +105,11 @@ class Tables(nn.Module):
     def __len__(self) -> int:
         return len(self._modules)
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if seeds := {name: seed for name, table in self._modules.items() if (seed := hash_seed(table)) is not None}:
+            add_metadata(destination, prefix, _HASH_SEEDS, seeds)
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -116,10 +125,12 @@ class Tables(nn.Module):
         expected = {start + name for start, table in tables.items() for name in state_names(table)}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
         given = {start: entries_of(table, state_dict, start) for start, table in tables.items()}
+        seeds = {f"{prefix}{name}.": seed for name, seed in local_metadata.get(_HASH_SEEDS, {}).items()}
         problems = [
             f"{start}{WEIGHT}: {problem}"
             for start, table in tables.items()
-            if given[start] and (problem := problem_with_entries(table, given[start]))
+            if given[start]
+            and (problem := problem_with_seed(table, seeds.get(start)) or problem_with_entries(table, given[start]))
         ]
         error_msgs += problems
         for start, table in tables.items():

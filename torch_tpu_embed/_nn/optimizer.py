@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
+from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP
 from torch_tpu_embed._nn import dense_view, dtensors
-from torch_tpu_embed._nn.binding import TableRef
+from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.optimizer_checks import OptimizerChecks
 from torch_tpu_embed._nn.optimizer_state import TableState, load_state, save_state
-from torch_tpu_embed._nn.step import Step, clip_gradients, holding_gradients
+from torch_tpu_embed._nn.step import Step, clip_gradients
 from torch_tpu_embed._nn.table_module import bindings_of, tables_with_rules
 from torch_tpu_embed._torch_compat import never_compiled, optimizer_hooks
 
@@ -90,6 +91,7 @@ class EmbeddingOptimizer(Optimizer):
 
     def _take_tables(self, module: nn.Module | None) -> None:
         self._bindings = bindings_of(self._tables)
+        self._locks = [binding.lock for binding in self._bindings]
         self._rule_tables = [ref.rule_table for ref in self._tables]
         self.defaults.setdefault("lr", self._rule_tables[0].rate.group["lr"])
         for table in self._rule_tables:
@@ -128,19 +130,21 @@ class EmbeddingOptimizer(Optimizer):
         for binding in self._bindings:
             binding.lookups.raise_device_errors(of_earlier_steps=True)
         self._checks.check()
-        with holding_gradients(self._bindings):
-            step = Step(self._bindings)
-            if zeroed := [table.name for table in self._rule_tables if table.handle.was_zeroed]:
-                warn(
-                    f"The row gradients of {_checks.show(zeroed)} were discarded by the zero_grad() of a module or of "
-                    "another optimizer, so this step leaves those tables unchanged. Call step() before it."
-                )
-            if self._clipped_module is not None and self._max_grad_norm is not None:
-                clip_grad_norm_(self._clipped_module, self._max_grad_norm)
-            if self._dense:
-                self._step_dense(self._dense)
-            step.apply()
+        CHANGE.run(self._locks, self._update)
         return loss
+
+    def _update(self) -> None:
+        step = Step(self._bindings)
+        if zeroed := [table.name for table in self._rule_tables if table.handle.was_zeroed]:
+            warn(
+                f"The row gradients of {_checks.show(zeroed)} were discarded by the zero_grad() of a module or of "
+                "another optimizer, so this step leaves those tables unchanged. Call step() before it."
+            )
+        if self._clipped_module is not None and self._max_grad_norm is not None:
+            _clip(self._clipped_module, self._bindings, self._max_grad_norm)
+        if self._dense:
+            self._step_dense(self._dense)
+        step.apply()
 
     def _step_dense(self, dense: Optimizer) -> None:
         """The dense optimizer skips parameters that have no gradient, so the handles hide theirs."""
@@ -164,7 +168,7 @@ class EmbeddingOptimizer(Optimizer):
         """In torch's format. Parameter `i` is table `i`, with its slots as state; the dense ones follow."""
         for hook in optimizer_hooks(self, "state_dict_pre"):
             hook(self)
-        result = save_state(self._rule_tables, self._dense)
+        result = COPY.run(self._locks, save_state, self._rule_tables, self._dense)
         for hook in optimizer_hooks(self, "state_dict_post"):
             result = hook(self, result) or result
         return result
@@ -176,7 +180,7 @@ class EmbeddingOptimizer(Optimizer):
         """
         for hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, dict(state_dict)) or state_dict
-        load_state(self._rule_tables, self._dense, state_dict)
+        LOAD.run(self._locks, load_state, self._rule_tables, self._dense, state_dict)
         for hook in optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -190,7 +194,6 @@ def _number_equal_names(groups: list[dict[str, Any]]) -> None:
 
 
 @never_compiled
-@torch.no_grad()
 def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     """Scales the dense and the row gradients of `module` to a joint 2-norm of at most `max_norm`.
 
@@ -212,6 +215,11 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     """
     max_norm = _checked_norm("max_norm", max_norm)
     bindings = bindings_of(tables_with_rules(module))
+    return LOOKUP.run([binding.lock for binding in bindings], _clip, module, bindings, max_norm)
+
+
+@torch.no_grad()
+def _clip(module: nn.Module, bindings: list[Binding], max_norm: float) -> Tensor:
     dense = [p.grad for p in module.parameters() if p.grad is not None and p.numel()]
     return clip_gradients(bindings, dense, max_norm)
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
+from torch_tpu_embed._core.locking import COPY
 from torch_tpu_embed._nn.key_state import KEYS, LAST_SEEN, SlotLoad, slot_keys
 from torch_tpu_embed._nn.tables import RuleTable
 
@@ -43,7 +44,7 @@ class TableState(Mapping[str, Any]):
         if name not in self:
             raise KeyError(name)
         count = _count_of(self._table)
-        return count[name] if name in count else self._table.read([name])[name]
+        return count[name] if name in count else COPY.run([self._table.lock], self._table.read, [name])[name]
 
 
 def _count_of(table: RuleTable) -> dict[str, int]:
@@ -100,11 +101,14 @@ def load_state(tables: Sequence[RuleTable], dense: Optimizer | None, state_dict:
         dense.load_state_dict(_dense_state(groups[count:], state, _shown(tables, dense)))
     for table, group, slots, steps in matches:
         if slots is not None:
+            names = [slot.name for slot in table.formula.slots]
+            table.begin_load(names)
             if isinstance(slots, SlotLoad):
                 slots.apply()
             else:
                 table.write(slots)
             table.rate.restore_steps(steps)
+            table.end_load(names)
         saved = {key: value for key, value in group.items() if key != _RATE_IS_CALLABLE}
         table.rate.restore(saved, was_callable=group.get(_RATE_IS_CALLABLE, False))
 
@@ -154,7 +158,7 @@ def _dense_state(groups: Sequence[Group], state: Mapping[Any, Any], all_shown: S
     own_state: dict[int, Any] = {}
     for group, shown in zip(groups, all_shown):
         keys = list(group["params"])
-        if len(keys) == sum(shown):  # The first release saved the handles' places too.
+        if len(keys) == sum(shown):  # State from 5351d5d has the handles' places already.
             remaining = iter(keys)
             keys = [next(remaining) if is_shown else None for is_shown in shown]
         own_groups.append({**group, "params": [next(numbers) for _ in keys]})

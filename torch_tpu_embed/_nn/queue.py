@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from torch_tpu_embed._callers import warn
+from torch_tpu_embed._core.locking import CHANGE
 from torch_tpu_embed._inputs.batch import Batch
 from torch_tpu_embed._nn.binding import Binding
-from torch_tpu_embed._nn.step import Step, holding_gradients
+from torch_tpu_embed._nn.step import Step
 
 MAX_QUEUE = 256
 
@@ -17,11 +18,16 @@ def enqueue(binding: Binding, batch: Batch, tensors: Sequence[Tensor], training:
     enqueued = binding.lookups.enqueued
     if len(enqueued) >= MAX_QUEUE and not binding.inputs.unpack(batch).error:
         raise RuntimeError(f"The queue holds {MAX_QUEUE} batches, which is the limit. Call dequeue().")
-    _, accepted = binding.accept(batch, tensors, training, binding.learners(tensors) if training else ())
+    learners = binding.learners(tensors) if training else ()
+    _, accepted = binding.locked(lambda: binding.accept(batch, tensors, training, learners), learners)
     enqueued.append((accepted, training))
 
 
 def dequeue(binding: Binding, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    return binding.locked(lambda: _dequeue(binding, tensors))
+
+
+def _dequeue(binding: Binding, tensors: Sequence[Tensor]) -> list[Tensor | None]:
     lookups = binding.lookups
     if not lookups.enqueued:
         raise RuntimeError("dequeue was called with nothing enqueued. Call enqueue() first.")
@@ -31,9 +37,12 @@ def dequeue(binding: Binding, tensors: Sequence[Tensor]) -> list[Tensor | None]:
             f"{MAX_QUEUE} training batches have had no gradients, which is the limit. Call "
             "apply_gradients() after each, or enqueue with training=False."
         )
-    if any(claim.predates_reset for one in accepted for claim in one.claims.values()):
+    if any(claim.predates_reset or claim.has_lost_rows() for one in accepted for claim in one.claims.values()):
         lookups.enqueued.popleft()
-        raise RuntimeError("The vocabularies were emptied after this batch was enqueued, so it is dropped. Repeat it.")
+        raise RuntimeError(
+            "The vocabularies were emptied after this batch was enqueued, or its rows have gone to other keys, so it "
+            "is dropped. Repeat it."
+        )
     lookups.agree_before("dequeuing a batch of")
     outputs, records = lookups.run(binding.stacks(tensors), accepted)
     lookups.enqueued.popleft()
@@ -42,6 +51,7 @@ def dequeue(binding: Binding, tensors: Sequence[Tensor]) -> list[Tensor | None]:
     return [None if output is None else output.detach().requires_grad_(training) for output in outputs]
 
 
+@CHANGE.method(lambda binding: [binding.lock])
 def apply_gradients(binding: Binding, gradients: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     dequeued, features = binding.lookups.dequeued, binding.inputs.features
     _check_arguments(binding, gradients, tensors)
@@ -54,6 +64,9 @@ def apply_gradients(binding: Binding, gradients: Sequence[Any], tensors: Sequenc
         raise RuntimeError("The tables were moved after this batch was dequeued, so it is dropped. Repeat it.")
     _check_tensors(binding, gradients, shapes)
     binding.refuse_freed(gradients)
+    if any(claim.has_lost_rows() for record in records for claim in record.claims.values()):
+        dequeued.popleft()
+        raise RuntimeError("Rows of this batch have gone to other keys since its lookup, so it is dropped. Repeat it.")
     if binding.has_gradients():
         raise RuntimeError(
             "apply_gradients was called while row gradients from backward() are pending. Call the "
@@ -62,18 +75,17 @@ def apply_gradients(binding: Binding, gradients: Sequence[Any], tensors: Sequenc
     if missing := [one.subject for one, given, shape in zip(features, gradients, shapes) if given is None and shape]:
         warn(f"No gradient for {', '.join(missing)}; stepping with zeros.")
     binding.lookups.agree_before("applying gradients to")
-    with holding_gradients([binding]):
-        try:
-            for record, own in zip(records, binding.gradients):
-                trainable = frozenset(m for m in record.members if own.handles[m].parameter.requires_grad)
-                if trainable:
-                    own.add(record.contribution(gradients, trainable))
-            step = Step([binding])
-            dequeued.popleft()  # A refused step has left the batch to answer. An interrupted one must not.
-            step.apply()
-        finally:
-            for own in binding.gradients:
-                own.clear()
+    try:
+        for record, own in zip(records, binding.gradients):
+            trainable = frozenset(m for m in record.members if own.handles[m].parameter.requires_grad)
+            if trainable:
+                own.add(record.contribution(gradients, trainable))
+        step = Step([binding])
+        dequeued.popleft()  # A refused step has left the batch to answer. An interrupted one must not.
+        step.apply()
+    finally:
+        for own in binding.gradients:
+            own.clear()
 
 
 def _check_arguments(binding: Binding, gradients: Sequence[Any], tensors: Sequence[Tensor]) -> None:

@@ -65,6 +65,9 @@ class Retrieval(TableModule):
             >>> scores.tolist(), ids.tolist()
             ([[2.0, 1.0], [1.0, 0.0]], [[1, 0], [1, 0]])
         """
+        return table_ref(self).binding.locked(lambda: self._top_k(queries, k, exclude))
+
+    def _top_k(self, queries: Tensor, k: int, exclude: Ragged | None) -> tuple[Tensor, Tensor]:
         ref = table_ref(self)
         table, subject = ref.table, f"top_k of table {ref.table.name!r}"
         _refuse_tracers(subject)
@@ -85,11 +88,10 @@ class Retrieval(TableModule):
         barred = _Barred(hidden, askers, excluded.astype(np.int64))
         if table.key_map is None:
             return _best_rows(ref, stack, queries, k, barred)
-        with table.key_map.lock:
-            scores, rows = _best_rows(ref, stack, queries, k, barred.as_rows(table.key_map))
-            stack.runtime.sync_if_pending([rows])
-            keys = rows.cpu().numpy().copy()
-            keys[keys >= 0] = table.key_map.keys_in(keys[keys >= 0])
+        scores, rows = _best_rows(ref, stack, queries, k, barred.as_rows(table.key_map))
+        stack.runtime.sync_if_pending([rows])
+        keys = rows.cpu().numpy().copy()
+        keys[keys >= 0] = table.key_map.keys_in(keys[keys >= 0])
         return scores, torch.from_numpy(keys)
 
     @never_compiled
@@ -114,6 +116,9 @@ class Retrieval(TableModule):
             >>> round(items.cross_entropy(torch.randn(2, 16), torch.tensor([3, 14])).exp().item())
             1000
         """
+        return table_ref(self).binding.locked(lambda: self._cross_entropy(queries, targets, ignore_index, reduction))
+
+    def _cross_entropy(self, queries: Tensor, targets: Any, ignore_index: int, reduction: str) -> Tensor:
         ref = table_ref(self)
         subject = f"cross_entropy of table {ref.table.name!r}"
         _refuse_tracers(subject)
@@ -141,7 +146,9 @@ class Retrieval(TableModule):
         if any_trains:
             writes = _torch_compat.write_count(search.scan.memory)
             backward = functools.partial(_backward, ref, search, saved, writes, ref.binding.lookups.agreements)
-            (losses,) = attach([losses], [True], [own, tensor], backward)
+            (losses,) = attach(
+                [losses], [True], [own, tensor], lambda *given: ref.binding.locked(lambda: backward(*given))
+            )
         counted = targets.to(stack.device) >= 0
         losses = losses[:count].masked_fill(~counted, 0)
         if reduction == "none":

@@ -1,7 +1,7 @@
 """Reads and writes rows by their numbers, in either kind of table. The arguments have been checked."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -31,6 +31,10 @@ class RowAccess(abc.ABC):
     def write(self, rows: np.ndarray, values: Mapping[str, Tensor]) -> None:
         """Sets fields from host values. A row that comes twice, on one rank or on two, raises on all."""
 
+    def drop_gradients(self, local_rows: Sequence[np.ndarray]) -> None:
+        """Keeps the gradients that wait for a step from reaching some rows, which are by own shard."""
+        raise NotImplementedError
+
     def check_writable(self) -> None:
         """Raises if `write` would refuse any rows at all."""
         return
@@ -55,7 +59,7 @@ class _StoredRows(RowAccess):
     def gradient(self, rows: np.ndarray) -> Tensor:
         table = self._table
         members = frozenset([table.member] if table.parameter.requires_grad else [])
-        with table.gradients.lock:
+        with table.lock.lookup_lock:
             table.gradients.drop_zeroed()
             own: list[Contribution] = [
                 one._replace(members=members) for one in table.gradients.ledger.contributions if one.members & members
@@ -67,6 +71,9 @@ class _StoredRows(RowAccess):
         with self._ranks.together():
             _refuse_repeats(chosen.own_ids, self._table.name, self._ranks)
         chosen.write(values)
+
+    def drop_gradients(self, local_rows: Sequence[np.ndarray]) -> None:
+        self._table.gradients.drop_rows(self._table.rows, local_rows)
 
     def initial_slots(self, count: int) -> dict[str, Tensor]:
         return self._table.rows.initial_slots(count)
@@ -109,6 +116,12 @@ class _ParameterRows(RowAccess):
         if self._weight.grad is None:
             return torch.zeros(len(rows), self._weight.shape[1], dtype=precision, device="cpu")
         return self._take(self._weight.grad, rows).to(precision)
+
+    def drop_gradients(self, local_rows: Sequence[np.ndarray]) -> None:
+        (rows,), gradient = local_rows, self._weight.grad
+        if gradient is not None and len(rows):
+            with self._runtime.tracing():
+                gradient.index_fill_(0, self._padded(torch.from_numpy(rows)), 0)
 
     def check_writable(self) -> None:
         self._require_parameter("be written")

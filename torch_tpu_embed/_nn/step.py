@@ -1,7 +1,6 @@
 """One merged update of every table that has gradients, and the clipping that may come before it."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,24 +14,18 @@ from torch_tpu_embed._nn.binding import Binding
 from torch_tpu_embed._nn.tables import RuleTable
 
 
-@contextlib.contextmanager
-def holding_gradients(bindings: Sequence[Binding]) -> Iterator[None]:
-    """Leaves only the gradients that a step applies. Backwards on other threads wait until the block ends."""
-    with contextlib.ExitStack() as locks:
-        for binding in bindings:
-            for gradients in binding.gradients:
-                locks.enter_context(gradients.lock)
-                gradients.drop_zeroed_and_frozen()
-        yield
+def _drop_unapplied(bindings: Sequence[Binding]) -> None:
+    """Leaves only the gradients that a step applies."""
+    for binding in bindings:
+        for gradients in binding.gradients:
+            gradients.drop_zeroed_and_frozen()
 
 
 class Step:
-    """Making it checks every update, so that one that is refused leaves all tables unchanged.
-
-    Make it and apply it inside `holding_gradients`.
-    """
+    """Validates all updates before `apply` changes any table. Make it and apply it inside one `CHANGE`."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
+        _drop_unapplied(bindings)
         self._called: dict[int, float] = {}
         self._table_rates: list[tuple[RuleTable, float]] = []
         self._updates = [(binding, self._check(binding)) for binding in bindings]
@@ -87,24 +80,27 @@ def _by_member(values: dict[int, float], default: float, count: int) -> np.ndarr
 
 
 def clip_gradients(bindings: Sequence[Binding], dense: Sequence[Tensor], max_norm: float) -> Tensor:
-    """Scales the row gradients and the `dense` ones to a joint norm of at most `max_norm`, and returns the old one."""
-    with holding_gradients(bindings):
-        merges, squares = [], dtensors.reduced([_squared_norm(gradient) for gradient in dense])
-        for binding in bindings:
-            if binding.has_gradients():
-                binding.lookups.agree_before("clipping the gradients of")
-            for stack, gradients in zip(binding.table_set.stacks, binding.gradients):
-                if gradients.ledger.members:
-                    with stack.runtime.tracing():
-                        merged = gradients.merged(stack)
-                        squares.append(stack.squared_norm(merged))
-                    merges.append((stack, gradients.ledger, merged))
-        if not squares:
-            return torch.tensor(0.0, dtype=torch.float32)
-        norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for stack, ledger, merged in merges:
-            ledger.replace([stack.scaled(gradient, factor) for gradient in merged])
+    """Scales the row gradients and the `dense` ones to a joint norm of at most `max_norm`, and returns the old one.
+
+    Call it under the bindings' locks.
+    """
+    _drop_unapplied(bindings)
+    merges, squares = [], dtensors.reduced([_squared_norm(gradient) for gradient in dense])
+    for binding in bindings:
+        if binding.has_gradients():
+            binding.lookups.agree_before("clipping the gradients of")
+        for stack, gradients in zip(binding.table_set.stacks, binding.gradients):
+            if gradients.ledger.members:
+                with stack.runtime.tracing():
+                    merged = gradients.merged(stack)
+                    squares.append(stack.squared_norm(merged))
+                merges.append((stack, gradients.ledger, merged))
+    if not squares:
+        return torch.tensor(0.0, dtype=torch.float32)
+    norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for stack, ledger, merged in merges:
+        ledger.replace([stack.scaled(gradient, factor) for gradient in merged])
     for gradient in dense:
         dtensors.local_part(gradient).mul_(factor.to(gradient.device))
     return norm

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._config import Hashed, Keys
+from torch_tpu_embed._core.locking import CHANGE, COPY
 from torch_tpu_embed._inputs.errors import HASH_STRINGS, InvalidIdError, check_size, holds_text
 from torch_tpu_embed._inputs.ragged import as_array
 from torch_tpu_embed._keys.hashing import as_key, as_keys, hashed_rows
 from torch_tpu_embed._nn.key_access import KeyAccess, refuse_shared_rows
 from torch_tpu_embed._nn.row_access import RowAccess, row_access
-from torch_tpu_embed._nn.table_module import TableModule, table_ref, tensor_of
+from torch_tpu_embed._nn.table_module import TableModule, lock_of, table_ref, tensor_of
 from torch_tpu_embed._nn.tracers import refuse_recording
 from torch_tpu_embed._nn.tracker import ChangeTracker, check_can_track
 from torch_tpu_embed._rules import WEIGHT
@@ -32,6 +33,7 @@ class TableMethods(TableModule):
     """
 
     @never_compiled
+    @COPY.method(lock_of)
     def keys(self) -> Tensor:
         """The keys that have rows in this table's `Vocabulary`, ascending, as an int64 tensor on the host.
 
@@ -52,6 +54,7 @@ class TableMethods(TableModule):
 
     @never_compiled
     @outside_inference_mode()
+    @COPY.method(lock_of)
     def read_rows(self, ids: Any, field: str = "weight") -> Tensor:
         """A copy of some rows, on the host: `[len(ids), dim]`, or `[len(ids)]` for a row-wise slot.
 
@@ -75,6 +78,7 @@ class TableMethods(TableModule):
 
     @never_compiled
     @outside_inference_mode()
+    @CHANGE.method(lock_of)
     def write_rows(self, ids: Any, values: Any, field: str = "weight") -> None:
         """Sets some rows. Their other fields, and gradients that wait for a step, stay as they are.
 
@@ -102,11 +106,12 @@ class TableMethods(TableModule):
 
     @never_compiled
     @outside_inference_mode()
+    @CHANGE.method(lock_of)
     def reset_rows(self, ids: Any) -> None:
         """Draws the weights of some rows again, and gives their slots their initial values.
 
         A table that started from given values draws as if it had been given none. A padding row becomes zeros.
-        A vocabulary forgets the keys instead, and their counts.
+        A vocabulary forgets the keys instead, with their counts and any gradients that wait for a step.
 
         Args:
             ids: `[n]` integers in a tensor, an array or a list. They may repeat.
@@ -135,6 +140,7 @@ class TableMethods(TableModule):
         access.write(rows[share].copy(), {WEIGHT: weights[share], **access.initial_slots(len(rows[share]))})
 
     @never_compiled
+    @COPY.method(lock_of)
     def track_changes(self) -> ChangeTracker:
         """An object whose `take()` returns the ids whose weights may have changed since it was made or last taken.
 

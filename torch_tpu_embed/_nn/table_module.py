@@ -10,6 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._callers import warn
+from torch_tpu_embed._config import Hashed
+from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, TableLock
 from torch_tpu_embed._nn.autograd import guard
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.handle import HANDLE
@@ -20,7 +22,8 @@ from torch_tpu_embed._rules import WEIGHT
 
 _DELETED = "_weight_is_deleted"  # A module with a rule has this attribute from `del module.weight` until an assignment.
 _tables_by_old_parameter = WeakIdKeyDictionary()  # the table that each replaced Parameter's values went into
-_old_parameters_lock = threading.Lock()
+_old_parameters_lock = threading.RLock()
+HASH_SEED = "hash_seed"  # in a state dict's metadata
 
 
 class TableModule(nn.Module):
@@ -130,7 +133,7 @@ class TableModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         ref = table_ref(self)
-        ref.binding.apply(fn)
+        CHANGE.run([ref.table.lock], ref.binding.apply, fn)
         table = ref.table
         if isinstance(table, ParameterTable):
             return self._apply_to_parameter(table, fn, recurse)
@@ -150,17 +153,27 @@ class TableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        ref = table_ref(self)
+        table = table_ref(self).table
+        weight, keys = COPY.run([table.lock], self._saved_entries, keep_vars)
+        if has_rule(self):
+            destination[prefix + WEIGHT] = weight
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if weight is not None and prefix + WEIGHT in destination:
+            destination[prefix + WEIGHT] = weight
+        destination.pop(prefix + HANDLE, None)
+        destination.update({prefix + name: value for name, value in keys.items()})
+        if (seed := hash_seed(self)) is not None:
+            add_metadata(destination, prefix, HASH_SEED, seed)
+
+    def _saved_entries(self, keep_vars: bool) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The weight, unless torch's own entry will do, and the vocabulary."""
+        ref, weight = table_ref(self), None
         ref.binding.lookups.raise_device_errors()
         if has_rule(self):
-            destination[prefix + WEIGHT] = (
-                self.weight if keep_vars else ref.rule_table.read([WEIGHT], beside_keys=True)[WEIGHT]
-            )
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if ref.table.key_map and not (has_rule(self) or keep_vars) and prefix + WEIGHT in destination:
-            destination[prefix + WEIGHT] = destination[prefix + WEIGHT].clone()  # Its rows may go to other keys.
-        destination.pop(prefix + HANDLE, None)
-        destination.update({prefix + name: value for name, value in key_entries(ref.table).items()})
+            weight = weight_of(ref) if keep_vars else ref.rule_table.read([WEIGHT], beside_keys=True)[WEIGHT]
+        elif ref.table.key_map and not keep_vars and (parameter := self._parameters.get(WEIGHT)) is not None:
+            weight = parameter.detach().clone()  # Its rows may go to other keys.
+        return weight, key_entries(ref.table)
 
     def _load_from_state_dict(
         self,
@@ -173,13 +186,19 @@ class TableModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         arguments = (state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        if has_rule(self) or not table_ref(self).table.key_map:
+        table, weight, error_count = table_ref(self).table, self._parameters.get(WEIGHT), len(error_msgs)
+        if prefix + WEIGHT in state_dict and (problem := problem_with_seed(self, local_metadata.get(HASH_SEED))):
+            error_msgs.append(f"{prefix}{WEIGHT}: {problem}")
+            return
+        if has_rule(self) or not table.key_map:
             super()._load_from_state_dict(*arguments)  # This also runs the user's hooks, which may rename keys.
             if not has_rule(self):
+                if state_dict.get(prefix + WEIGHT, weight) is not weight and len(error_msgs) == error_count:
+                    table.end_load([WEIGHT])
                 return
             missing_keys[:] = [name for name in missing_keys if name != prefix + HANDLE]
         else:  # A vocabulary's weights load by key, so torch must leave them alone.
-            weight, self._parameters[WEIGHT] = self._parameters[WEIGHT], None
+            self._parameters[WEIGHT] = None
             try:
                 super()._load_from_state_dict(*arguments)
             finally:
@@ -189,15 +208,16 @@ class TableModule(nn.Module):
         if not (entries := entries_of(self, state_dict, prefix)):
             missing_keys += keys
             return
+        takes_device = local_metadata.get("assign_to_params_buffers", False)
+        LOAD.run([table.lock], self._load, entries, keys[0], takes_device, error_msgs)
+
+    def _load(self, entries: dict[str, Any], key: str, takes_device: bool, error_msgs: list[str]) -> None:
         try:
             load = _checked_load(self, entries)
         except (ValueError, RuntimeError) as problem:
-            error_msgs.append(f"{keys[0]}: {problem}")
-        else:
-            self._load(load, entries[WEIGHT], keys[0], local_metadata.get("assign_to_params_buffers", False))
-
-    def _load(self, load: KeyLoad | None, values: Tensor, key: str, takes_device: bool) -> None:
-        ref = table_ref(self)
+            error_msgs.append(f"{key}: {problem}")
+            return
+        ref, values = table_ref(self), entries[WEIGHT]
         if load:
             load.reload.warn()
         if ref.table.parameter.is_meta:
@@ -210,7 +230,7 @@ class TableModule(nn.Module):
         if load:
             load.apply(ref.table.parameter if has_rule(self) else tensor_of(self))  # That would warn of the copy.
         else:
-            ref.rule_table.write({WEIGHT: values})
+            ref.rule_table.load_weight(values)
 
 
 def hold_table(module: TableModule, ref: TableRef) -> None:
@@ -239,6 +259,15 @@ def table_ref(module: TableModule) -> TableRef:
     if (weight := module._parameters.get(WEIGHT)) is not None and weight.shape != ref.table.shape:
         ref.binding.fit_to(weight)
     return ref
+
+
+def lock_of(module: TableModule) -> list[TableLock]:
+    return [table_ref(module).table.lock]
+
+
+def locks_of(model: nn.Module) -> list[TableLock]:
+    """The locks of all tables in a model."""
+    return list({table_ref(module).table.lock for _, module in table_modules(model)})
 
 
 def has_rule(module: TableModule) -> bool:
@@ -285,6 +314,28 @@ def problem_with_entries(module: TableModule, entries: dict[str, Any]) -> str | 
     except (ValueError, RuntimeError) as error:
         return str(error)
     return None
+
+
+def hash_seed(module: TableModule) -> int | None:
+    keys = table_ref(module).table.config.keys
+    return keys.seed if isinstance(keys, Hashed) else None
+
+
+def problem_with_seed(module: TableModule, saved_seed: int | None) -> str | None:
+    """A table without keys takes any rows, since its user may do the hashing."""
+    if saved_seed is None or hash_seed(module) in (None, saved_seed):
+        return None
+    table = table_ref(module).table
+    return (
+        f"table {table.name!r} has keys={table.config.keys}, but was saved with keys=Hashed(seed={saved_seed}), so "
+        "each id would read another's row. Give it the same seed."
+    )
+
+
+def add_metadata(state_dict: dict[str, Any], prefix: str, name: str, value: Any) -> None:
+    """Notes something about the module at `prefix`, which gets it back as `local_metadata` when it loads."""
+    if (metadata := _torch_compat.module_metadata(state_dict)) is not None:
+        metadata.setdefault(prefix[:-1], {})[name] = value
 
 
 def refuse_gradients_of(parameter: nn.Parameter, ref: TableRef) -> None:

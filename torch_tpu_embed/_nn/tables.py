@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torch_tpu_embed._config import Initializer, TableConfig
 from torch_tpu_embed._core.initial import InitialValues, initial_values, is_elementwise
+from torch_tpu_embed._core.locking import COPY, TableLock
 from torch_tpu_embed._core.lookups import Lookups
 from torch_tpu_embed._core.stack import Contribution, Stack, WholeGradient
 from torch_tpu_embed._core.table_rows import TableRows
@@ -31,8 +32,8 @@ from torch_tpu_embed._runtime import outside_inference_mode
 class Table(abc.ABC):
     """What the two kinds share. Where a method takes `members`, the table answers for its whole stack."""
 
-    def __init__(self, config: TableConfig, shared: SharedParameter) -> None:
-        self.config, self.shared = config, shared
+    def __init__(self, config: TableConfig, shared: SharedParameter, lock: TableLock) -> None:
+        self.config, self.shared, self.lock = config, shared, lock
         self.name, self.shape = str(config.name), (config.vocabulary_size, config.dim)
         self.padding_ids: set[int] = set()  # These rows start at zero.
         self.key_map: KeyMap | None = None  # of a table with a Vocabulary
@@ -82,6 +83,22 @@ class Table(abc.ABC):
                 f"{list(shape)}, but received {found}."
             )
 
+    # Loads. A table refuses all other use from `begin_load` of a field until `end_load` of it.
+
+    @property
+    def partly_loaded(self) -> frozenset[str]:
+        return self.lock.partly_loaded.get(self.name, frozenset())
+
+    def begin_load(self, fields: Iterable[str]) -> None:
+        if marked := self.partly_loaded.union(fields):
+            self.lock.partly_loaded[self.name] = marked
+
+    def end_load(self, fields: Iterable[str]) -> None:
+        if marked := self.partly_loaded.difference(fields):
+            self.lock.partly_loaded[self.name] = marked
+        else:
+            self.lock.partly_loaded.pop(self.name, None)
+
     @abc.abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of the weights and of each slot."""
@@ -110,8 +127,8 @@ class Table(abc.ABC):
 class ParameterTable(Table):
     """A table with no rule. Its module passes the tensor to each lookup, and autograd gets a dense gradient."""
 
-    def __init__(self, config: TableConfig, plan: StackPlan, parameter: nn.Parameter) -> None:
-        super().__init__(config, SharedParameter(WEIGHT, parameter))
+    def __init__(self, config: TableConfig, plan: StackPlan, parameter: nn.Parameter, lock: TableLock) -> None:
+        super().__init__(config, SharedParameter(WEIGHT, parameter), lock)
         self._plan = plan
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -136,6 +153,7 @@ class ParameterTable(Table):
     def note_move(self, parameter: nn.Parameter, *, was_meta: bool) -> None:
         """Takes the Parameter that `nn.Module.to` has left in a module."""
         self.shared.replace(parameter)
+        self.lock.move_to(parameter.device)
         if was_meta and not parameter.is_meta:
             self.initialize()
 
@@ -163,17 +181,19 @@ class ParameterTable(Table):
 class RuleTable(Table):
     """A table with a rule. Its rows are in a `TableSet`, and its gradients wait in a ledger for the step."""
 
-    def __init__(self, config: TableConfig, table_set: TableSet, lookups: Lookups, gradients: RowGradients) -> None:
+    def __init__(
+        self, config: TableConfig, table_set: TableSet, lookups: Lookups, gradients: RowGradients, lock: TableLock
+    ) -> None:
         assert config.optimizer is not None
         self._stack_number, self.member = table_set.locations[str(config.name)]
         self.handle = gradients.handles[self.member]
         self.handle.table = weakref.ref(self)
-        super().__init__(config, self.handle)
+        super().__init__(config, self.handle, lock)
         self._table_set, self._lookups, self.gradients = table_set, lookups, gradients
         self.formula, self.rate = Formula.of(config.optimizer), Rate(config.optimizer, self.handle)
         # These are the `Weight`s that stand for this table, by their identity.
         self.live_weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.live_weights_lock = threading.Lock()
+        self.live_weights_lock = threading.RLock()
         self.copies = Copies(self.handle)
 
     @property
@@ -221,7 +241,7 @@ class RuleTable(Table):
 
     @outside_inference_mode()
     def read(self, names: Sequence[str], *, beside_keys: bool = False) -> dict[str, Tensor]:
-        """Whole fields in the shapes that users see. Every rank must call.
+        """Whole fields in the shapes that users see. Every rank must call, inside a `COPY`.
 
         Those that are saved `beside_keys` of a vocabulary are always copies, since its rows go on to other keys.
         """
@@ -237,7 +257,7 @@ class RuleTable(Table):
         return {name: whole.view(shapes[name]) for name, whole in fields.items()}
 
     def slots(self) -> dict[str, Tensor]:
-        return self.read([slot.name for slot in self.formula.slots])
+        return COPY.run([self.lock], self.read, [slot.name for slot in self.formula.slots])
 
     def write(self, values: Mapping[str, Tensor]) -> None:
         for name, whole in values.items():
@@ -245,11 +265,26 @@ class RuleTable(Table):
         self.rows.write_all({name: whole.cpu().reshape(self.shape[0], -1) for name, whole in values.items()})
         self.copies.forgive(values)
 
+    def load_weight(self, values: Tensor) -> None:
+        """Call it inside a `LOAD`. Slots that an earlier load has left half written start afresh."""
+        self.begin_load([WEIGHT])
+        self.write({WEIGHT: values})
+        if self.has_partly_loaded_slots:
+            self.rows.write_all(self.rows.initial_slots(self.shape[0]))
+            self.rate.restore_steps(None)
+        self.end_load(self.shapes())
+
+    @property
+    def has_partly_loaded_slots(self) -> bool:
+        return bool(self.partly_loaded - {WEIGHT})
+
     def weight(self) -> Tensor:
         """The whole table on its device. Its gradient joins the row gradients."""
+        self.lock.require_loaded()
         self._lookups.agree_before(f"reading {self.name!r} of")
         self.copies.warn_if_written()
-        whole, parameter = self.rows.weight_on_device(), self.parameter
+        with self.lock.lookup_lock:  # A sharded table is gathered a block at a time.
+            whole, parameter = self.rows.weight_on_device(), self.parameter
         return attach([whole], [parameter.requires_grad], [parameter], self._receive_whole)[0]
 
     def _receive_whole(self, gradients: Sequence[Tensor | None], needs_gradient: Sequence[bool]) -> list[None]:

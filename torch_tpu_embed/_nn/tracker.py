@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_tpu_embed._config import Hashed
-from torch_tpu_embed._core.changes import IdSet, ascending
+from torch_tpu_embed._core.changes import IdSet, Watcher, ascending
+from torch_tpu_embed._core.locking import COPY
 from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_ref
-from torch_tpu_embed._torch_compat import never_compiled
+from torch_tpu_embed._torch_compat import never_compiled, not_compiled_alone
 
 
 class ChangeTracker:
@@ -18,17 +19,25 @@ class ChangeTracker:
     def __init__(self, module: TableModule) -> None:
         self._module = module
         self._table = table = table_ref(module).rule_table
-        self._rows, self._keys = IdSet(), IdSet()  # The keys are those that have gained or lost a row.
-        table.rows.stack.changes.watch(self._rows, table.member)
+        self._rows, self._keys = Watcher(table.member), IdSet()  # The keys have gained or lost a row.
+        self._collected: list[np.ndarray] = []  # the ids that `take` has yet to return
+        table.rows.stack.changes.watch(self._rows)
         if table.key_map is not None:
             table.key_map.watchers.add(self._keys)
 
-    @never_compiled
+    @not_compiled_alone
     def take(self) -> Tensor:
         """The ids that have changed since the tracker was made or last taken: ascending, int64 and on the host.
 
         With a process group every rank must call, and each gets the ids of all.
         """
+        ids = self._collect()
+        self._collected = []  # No call follows this, so an interruption loses nothing.
+        return ids
+
+    @never_compiled
+    @COPY.method(lambda tracker: [tracker._table.lock])
+    def _collect(self) -> Tensor:
         ref, table = table_ref(self._module), self._table
         if ref.table is not table:
             raise RuntimeError(
@@ -36,13 +45,16 @@ class ChangeTracker:
                 "that one's rows, and call track_changes() again."
             )
         ref.binding.lookups.agree_before(f"taking the changes of {table.name!r} in")
-        table.rows.stack.changes.catch_up()
-        ids = self._rows.take()
+        table.rows.stack.changes.catch_up(self._rows)
+        ids = self._rows.ascending()
         if table.key_map is not None:  # A row that has since lost its key was reported with that key.
             keys, is_used = table.key_map.keys_of(ids)
-            ids = np.concatenate([keys[is_used], self._keys.take()])
+            ids = np.concatenate([keys[is_used], self._keys.ascending()])
         by_rank = ref.binding.placement.exchange.ranks.gather_uneven(torch.from_numpy(ids))
-        return torch.from_numpy(ascending([own.numpy() for own in by_rank]))
+        self._collected = [ascending([*self._collected, *(own.numpy() for own in by_rank)])]
+        self._rows.clear()
+        self._keys.clear()
+        return torch.from_numpy(self._collected[0])
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A tracker watches one live table, and cannot be copied or pickled. Keep it outside the model.")

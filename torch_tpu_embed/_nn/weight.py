@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed import _torch_compat
+from torch_tpu_embed._core.locking import CHANGE
 from torch_tpu_embed._nn.binding import TableRef
 from torch_tpu_embed._nn.notices import calling_module
 from torch_tpu_embed._nn.tables import RuleTable
@@ -219,6 +220,7 @@ def _new_weight(
 
 
 @outside_inference_mode()
+@CHANGE.method(lambda ref: [ref.table.lock])
 def assign(ref: TableRef, values: Tensor, stays_current: Callable[[Weight], bool] = lambda _: False) -> None:
     """Replaces a table's values.
 
@@ -285,7 +287,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], target: Tensor | None = N
         if weight._source.is_viewable:
             continue
         if weight is target or _torch_compat.write_count(view) != writes:
-            weight._source.table.write({WEIGHT: whole})
+            table = weight._source.table
+            CHANGE.run([table.lock], table.write, {WEIGHT: whole})
         elif len(reads) == 1 and _holds_view(result, whole):
             result = _keep_views(weight, whole, result, functools.partial(_call, func, _snapshot((args, kwargs))))
     return result

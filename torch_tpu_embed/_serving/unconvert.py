@@ -13,14 +13,14 @@ from torch.nn.utils import parametrize
 
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._config import Keys
-from torch_tpu_embed._core import transfer
+from torch_tpu_embed._core import locking, transfer
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.state import export
 from torch_tpu_embed._nn import drop_ins
 from torch_tpu_embed._nn.handle import HANDLE
 from torch_tpu_embed._nn.row_access import row_access
 from torch_tpu_embed._nn.table_methods import calling_together
-from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_modules, table_ref, tensor_of
+from torch_tpu_embed._nn.table_module import TableModule, has_rule, locks_of, table_modules, table_ref, tensor_of
 from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
 from torch_tpu_embed._nn.wrappers import wrapped_child_name
 from torch_tpu_embed._rules import WEIGHT
@@ -75,8 +75,8 @@ def unconvert(model: nn.Module, *, dtype: torch.dtype | None = None) -> nn.Modul
         )
     for name, module in model.named_modules():
         _check(name or type(module).__name__, module)
-    sync_devices_of(itertools.chain(model.parameters(), model.buffers()))  # A pending step runs as its usual graph.
-    return _Copier(model, dtype).copy().eval()
+    # What the model holds may copy tables too, as an optimizer does.
+    return locking.COPY.run(locks_of(model), locking.allowing, [locking.COPY], _Copier(model, dtype).copy).eval()
 
 
 def _library_class(module: nn.Module) -> Any:
@@ -104,6 +104,8 @@ class _Copier:
         self._unfilled: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
 
     def copy(self) -> nn.Module:
+        # A pending step runs as its usual graph.
+        sync_devices_of(itertools.chain(self._model.parameters(), self._model.buffers()))
         modules = list(self._model.modules())
         for module in modules:
             if id(module) not in self._memo:

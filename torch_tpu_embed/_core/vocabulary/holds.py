@@ -18,12 +18,18 @@ class Hold:
     keys: np.ndarray | None = None  # this rank's query, and the rows that it got
     rows: np.ndarray | None = None
     predates_reset: bool = False  # whether the vocabulary has since been emptied or loaded
+    predates_forget: bool = False  # whether `reset_rows` has since been called
 
 
 class Holds:
     """Rows that training has seen since the last step are told by their age, so most holds need no looking at."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_replicated: bool) -> None:
+        """Processes that each have a replica of a vocabulary must choose the same rows for new keys.
+
+        They may let go of a lookup at different times, so there a lookup holds nothing until its backward.
+        """
+        self._is_replicated = is_replicated
         self.settled_at = 0  # the vocabulary's clock when the table last stepped or was zeroed
         self._of_lookups: weakref.WeakSet[Hold] = weakref.WeakSet()
         self._until_step: list[Hold] = []
@@ -46,9 +52,13 @@ class Holds:
         for hold in self._of_lookups:
             hold.seen_at, hold.predates_reset = 0, True
 
+    def note_forget(self) -> None:
+        for hold in self._of_lookups:
+            hold.predates_forget = True
+
     def rows(self, part: int) -> list[np.ndarray]:
         """The held local rows of one own shard, with some -1s, apart from those that their age protects."""
-        holds = [*self._of_lookups, *self._until_step]
+        holds = self._until_step if self._is_replicated else [*self._of_lookups, *self._until_step]
         return [hold.served_rows[part] for hold in holds if hold.seen_at <= self.settled_at]
 
     def answers_to(self, keys: np.ndarray) -> list[np.ndarray]:

@@ -1,16 +1,16 @@
 """`KeyMap`: the state of one table's `Vocabulary`, for the shards that this process holds."""
 
-import contextlib
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
+from torch_tpu_embed._callers import warn
 from torch_tpu_embed._config import TableConfig, Vocabulary
 from torch_tpu_embed._core.changes import IdSet
+from torch_tpu_embed._core.locking import TableLock
 from torch_tpu_embed._core.store import Fields
 from torch_tpu_embed._core.vocabulary.holds import Hold, Holds
 from torch_tpu_embed._core.vocabulary.owners import Requests, Sharding
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch_tpu_embed._keys.shard import Room, Shard
 
 LEAST_WAITING = 65_536  # So many waiting keys keep their counts, however small the table.
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class Admitted(NamedTuple):
@@ -32,24 +33,27 @@ class Admitted(NamedTuple):
 
 
 class KeyMap:
-    """Keys and rows are int64 arrays, and -1 is the row of a key that has none. Hold `lock` to use it.
+    """Keys and rows are int64 arrays, and -1 is the row of a key that has none.
 
-    The methods that take `asked` want a query for each own shard, as `Requests` delivers them.
+    The methods that take `asked` want a query for each own shard, as `Requests` delivers them. Use it under the
+    module's `TableLock`.
     """
 
-    def __init__(self, config: TableConfig, sharding: Sharding) -> None:
+    def __init__(self, config: TableConfig, sharding: Sharding, lock: TableLock, *, is_replicated: bool) -> None:
+        """`is_replicated` says that other processes have the same shards, and make the same changes to them."""
         assert isinstance(config.keys, Vocabulary)
         self.name, self.policy, self.capacity = str(config.name), config.keys, config.vocabulary_size
         self.sharding, self.law = sharding, law_of(config.initializer, config.dim)
-        self.lock = threading.RLock()
         self.watchers: weakref.WeakSet[IdSet] = weakref.WeakSet()  # Each gets the keys that gain or lose a row.
         self.unknown_count = self.admitted_count = self.evicted_count = 0  # in this process
-        self.has_refused_keys = self.has_warned = False
+        self.has_refused_keys = self.has_warned = self.has_warned_of_mode = False
         # An optimizer that was loaded before its model leaves here the keys that were missing, and their slots.
         self.early_slots: tuple[np.ndarray, Fields] | None = None
         self.shards: list[Shard] = []
-        self._unwritten: list[tuple[Shard, np.ndarray]] = []  # the new keys, during `admitting`
-        self.holds, self._removals = Holds(), 0
+        self._repairs = lock.repairs
+        self._uncommitted: list[np.ndarray] = []  # the keys that must leave if the running change is cut short
+        self._unerased: list[np.ndarray] = []  # by own shard, local rows that were freed and may still have values
+        self.holds, self._removals = Holds(is_replicated=is_replicated), 0
         self.replace(self._empty_shards(), 0, 0)
 
     def shard_capacity(self, shard: int) -> int:
@@ -67,13 +71,13 @@ class KeyMap:
 
     def replace(self, shards: "list[Shard]", seed: int, clock: int) -> None:
         """Takes another state. `clock` counts the training lookups, and the writes that brought new keys."""
-        with self.lock:
-            if self.watchers:
-                self._tell(np.concatenate([_held_keys(shard) for shard in (*self.shards, *shards)]))
-            self.shards, self.seed, self.clock = shards, seed, clock
-            self.holds.settle(clock)
-            self.holds.note_reset()
-            self._removals += 1
+        if self.watchers:
+            self._tell(np.concatenate([_held_keys(shard) for shard in (*self.shards, *shards)]))
+        self._removals += 1
+        self.holds.note_reset()
+        self.holds.settle(0)  # Until the last line no key can be evicted, whichever state an interruption leaves.
+        self.shards, self.seed, self.clock, self._unerased = shards, seed, clock, [_NO_ROWS] * len(shards)
+        self.holds.settle(clock)
 
     def _tell(self, keys: np.ndarray) -> None:
         for watcher in self.watchers:
@@ -94,9 +98,8 @@ class KeyMap:
     def own_keys(self) -> tuple[np.ndarray, np.ndarray]:
         """For each of `own_rows`, its key and when training last saw it. A free row has 0 for both."""
         keys, seen = (np.empty(len(self.own_rows), np.int64) for _ in range(2))
-        with self.lock:
-            for part, shard in enumerate(self.shards):
-                keys[part :: len(self.shards)], seen[part :: len(self.shards)] = shard.keys_by_row, shard.seen_by_row
+        for part, shard in enumerate(self.shards):
+            keys[part :: len(self.shards)], seen[part :: len(self.shards)] = shard.keys_by_row, shard.seen_by_row
         keys[seen == 0] = 0
         return keys, seen
 
@@ -104,10 +107,9 @@ class KeyMap:
         """The key of each of some of `own_rows`, and whether it has one."""
         keys, is_used = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
         local_rows, owners = np.divmod(rows, self.sharding.shards)
-        with self.lock:
-            for number, shard in zip(self.sharding.own, self.shards):
-                own = np.flatnonzero(owners == number)
-                keys[own], is_used[own] = shard.keys_by_row[local_rows[own]], shard.seen_by_row[local_rows[own]] > 0
+        for number, shard in zip(self.sharding.own, self.shards):
+            own = np.flatnonzero(owners == number)
+            keys[own], is_used[own] = shard.keys_by_row[local_rows[own]], shard.seen_by_row[local_rows[own]] > 0
         return keys, is_used
 
     def is_own(self, keys: np.ndarray) -> np.ndarray:
@@ -117,18 +119,16 @@ class KeyMap:
     def own_places(self, keys: np.ndarray) -> np.ndarray:
         """Where the row of each key stands among `own_rows`, or -1."""
         places, owners = np.full(len(keys), -1, np.int64), shard_of(keys, self.sharding.shards)
-        with self.lock:
-            for part, (number, shard) in enumerate(zip(self.sharding.own, self.shards)):
-                local_rows = shard.find(keys[owners == number])
-                places[owners == number] = np.where(local_rows < 0, -1, local_rows * len(self.shards) + part)
+        for part, (number, shard) in enumerate(zip(self.sharding.own, self.shards)):
+            local_rows = shard.find(keys[owners == number])
+            places[owners == number] = np.where(local_rows < 0, -1, local_rows * len(self.shards) + part)
         return places
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """The row of each key, which may repeat. Every rank must call, with keys of its own."""
         query, places = query_of(keys)
-        with self.lock:
-            requests = Requests([self.sharding], [query])
-            return requests.answer([self.find(requests.received[0])])[0][places]
+        requests = Requests([self.sharding], [query])
+        return requests.answer([self.find(requests.received[0])])[0][places]
 
     def keys_in(self, rows: np.ndarray) -> np.ndarray:
         """The inverse of `rows_of`, for rows that have keys. Every rank must call, with rows of its own."""
@@ -142,8 +142,7 @@ class KeyMap:
 
     def sorted_keys(self) -> np.ndarray:
         """All keys, ascending. Every rank must call."""
-        with self.lock:
-            own = np.concatenate([_held_keys(shard) for shard in self.shards])
+        own = np.concatenate([_held_keys(shard) for shard in self.shards])
         return query_of(np.concatenate(self.gather(own)))[0].keys
 
     def gather(self, array: np.ndarray) -> list[np.ndarray]:
@@ -154,26 +153,33 @@ class KeyMap:
         """The local rows of the keys."""
         return [shard.find(query.keys) for shard, query in zip(self.shards, asked)]
 
+    def free_among(self, local_rows: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For each own shard, those of its `local_rows` that have no key."""
+        known = (rows[rows >= 0] for rows in local_rows)
+        return [rows[shard.seen_by_row[rows] == 0] for shard, rows in zip(self.shards, known)]
+
     # Changes
 
-    @contextlib.contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Holds the lock around `learn` or `insert` and the writing of the new rows.
+    def _begin(self, leaving: Sequence[np.ndarray] = ()) -> None:
+        self._uncommitted = list(leaving)
+        self._repairs[self.name] = self._repair
 
-        If that fails or is interrupted, the new keys leave again, since their rows may still hold other keys' values.
-        """
-        with self.lock:
-            try:
-                yield
-            except BaseException:
-                for shard, keys in self._unwritten:
-                    shard.take_back(keys)
-                raise
-            finally:
-                self._unwritten = []
+    def commit(self) -> None:
+        """Ends `learn` or `insert`. Call it once the rows of the new keys are written."""
+        del self._repairs[self.name]
+
+    def _repair(self) -> None:
+        """Mends a change that was cut short. Its new keys leave, since their rows may hold other keys' values."""
+        keys = np.concatenate([_NO_ROWS, *self._uncommitted])
+        self._removals += 1
+        for part, shard in enumerate(self.shards):
+            rows = np.flatnonzero(np.isin(shard.keys_by_row, keys) & (shard.seen_by_row > 0))
+            self._unerased[part] = np.union1d(self._unerased[part], rows)
+            shard.rebuild(rows)
 
     def learn(self, asked: Sequence[Query]) -> tuple[list[np.ndarray], list[Admitted]]:
         """A training lookup: it counts the keys and admits some. It returns the local rows, as `find` then would."""
+        self._begin()
         self.clock, self.early_slots = self.clock + 1, None
         local_rows, admitted = self.find(asked), []
         for part, (shard, (keys, counts), rows) in enumerate(zip(self.shards, asked, local_rows)):
@@ -213,6 +219,7 @@ class KeyMap:
             if self.holds.settled_at == self.clock:  # No step needs these rows, so none has to come before they leave.
                 self.holds.settled_at += 1
             self.clock += 1
+        self._begin()
         admitted = []
         for shard, query, rows, new, room in zip(self.shards, asked, local_rows, unknown, rooms):
             rows[new] = np.concatenate(room)
@@ -221,25 +228,35 @@ class KeyMap:
         return local_rows, admitted
 
     def forget(self, asked: Sequence[Query]) -> list[np.ndarray]:
-        """Frees the rows of keys, and drops the counts of those that wait. It returns the local rows that they had."""
-        local_rows, recent = self.find(asked), []
-        for shard, query, rows in zip(self.shards, asked, local_rows):
-            known = rows[rows >= 0]
-            recent.append(known[shard.seen_by_row[known] > self.holds.settled_at])
-            shard.forget(known)
-            shard.waiting.take(query.keys)
-            self._tell(query.keys[rows >= 0])
+        """Frees the rows of keys, and drops the counts of those that wait.
+
+        It returns the local rows to erase, with any that an interrupted call has left. Then call `note_erased`.
+        """
+        found = self.find(asked)
+        known = [rows[rows >= 0] for rows in found]
+        self._tell(np.concatenate([query.keys[rows >= 0] for query, rows in zip(asked, found)]))
+        recent = [rows[shard.seen_by_row[rows] > self.holds.settled_at] for shard, rows in zip(self.shards, known)]
         if any(map(len, recent)):  # A gradient may be on its way to these rows, and must not reach another key.
             self.holds.keep_until_step(Hold([], recent, 0, self._removals))
+        self.holds.note_forget()
         self._removals += 1
-        return local_rows
+        self._unerased = list(map(np.union1d, self._unerased, known))
+        self._begin([query.keys for query in asked])
+        for shard, query, rows in zip(self.shards, asked, known):
+            shard.forget(rows)
+            shard.waiting.take(query.keys)
+        self.commit()
+        return self.free_among(self._unerased)
+
+    def note_erased(self) -> None:
+        self._unerased = [_NO_ROWS] * len(self.shards)
 
     def _find_room(self, part: int, wanted: int, found: np.ndarray) -> "Room":
         seen_until = self.holds.settled_at if self.policy.evict else 0
         return self.shards[part].find_room(wanted, [found, *self.holds.rows(part)], seen_until)
 
     def _admit(self, shard: "Shard", keys: np.ndarray, room: "Room", seen_rows: np.ndarray) -> Admitted:
-        self._unwritten.append((shard, keys))
+        self._uncommitted.append(keys)
         self._removals += bool(len(room.victims))
         if self.watchers:
             self._tell(np.concatenate([keys, shard.keys_by_row[room.victims]]))
@@ -265,24 +282,20 @@ class KeyMap:
         self.holds.add(hold)
         return hold
 
-    def check_hold(self, hold: Hold) -> None:
-        """Refuses the gradient of a lookup whose rows have since gone to other keys."""
-        with self.lock:
-            if hold.removals == self._removals:
-                return
-            for shard, keys, rows in zip(self.shards, hold.served_keys, hold.served_rows):
-                # A row that was never used looks like key 0's, and no hold keeps it from the next new key.
-                is_unused = rows.max(initial=-1) >= shard.free_rows()[0]
-                if is_unused or (shard.keys_by_row[rows[rows >= 0]] != keys[rows >= 0]).any():
-                    raise RuntimeError(
-                        f"Rows of table {self.name!r} have gone to other keys since this lookup, as after a load, or "
-                        "after a backward without retain_graph=True. Repeat the lookup before using its gradients."
-                    )
+    def has_lost_rows(self, hold: Hold) -> bool:
+        """Whether any rows of a lookup have since gone to other keys."""
+        if hold.removals == self._removals:
+            return False
+        for shard, keys, rows in zip(self.shards, hold.served_keys, hold.served_rows):
+            # A row that was never used looks like key 0's, and no hold keeps it from the next new key.
+            is_unused = rows.max(initial=-1) >= shard.free_rows()[0]
+            if is_unused or (shard.keys_by_row[rows[rows >= 0]] != keys[rows >= 0]).any():
+                return True
+        return False
 
     def note_step(self) -> None:
         """The table has stepped or been zeroed."""
-        with self.lock:
-            self.holds.settle(self.clock)
+        self.holds.settle(self.clock)
 
 
 class Claim(NamedTuple):
@@ -296,16 +309,37 @@ class Claim(NamedTuple):
         """Whether the vocabulary has taken another state since the lookup. All ranks find the same."""
         return self.hold.predates_reset
 
+    def has_lost_rows(self) -> bool:
+        return self.key_map.has_lost_rows(self.hold)
+
     def check(self) -> None:
-        self.key_map.check_hold(self.hold)
+        """Refuses a gradient that would reach other keys."""
+        if self.has_lost_rows():
+            raise RuntimeError(
+                f"Rows of table {self.key_map.name!r} have gone to other keys since this lookup, as after a load, or "
+                "after a backward without retain_graph=True. Repeat the lookup before using its gradients."
+            )
+
+    def freed_rows(self) -> list[np.ndarray] | None:
+        """For each own shard, the lookup's local rows whose keys `reset_rows` has since forgotten, if it was called."""
+        return self.key_map.free_among(self.hold.served_rows) if self.hold.predates_forget else None
 
     def note_backward(self, *, awaits_step: bool, is_last: bool) -> None:
         """A gradient that `awaits_step` keeps the rows until then. After its last backward, the lookup lets go."""
-        with self.key_map.lock:
-            if awaits_step:
-                self.key_map.holds.keep_until_step(self.hold)
-            if is_last:
-                self.key_map.holds.release(self.hold)
+        if awaits_step:
+            self.key_map.holds.keep_until_step(self.hold)
+        if is_last:
+            self.key_map.holds.release(self.hold)
+
+    def warn_if_not_learning(self) -> None:
+        """For the backward of a lookup in evaluation mode, in a table that could learn."""
+        key_map, rows = self.key_map, self.hold.rows
+        if not key_map.has_warned_of_mode and rows is not None and rows.min(initial=0) < 0:
+            key_map.has_warned_of_mode = True
+            warn(
+                f"backward reached table {key_map.name!r} through a lookup in evaluation mode, in which its Vocabulary "
+                "admits no keys. Keys with no row read zeros and learn nothing. Call model.train() before training."
+            )
 
 
 def _held_keys(shard: "Shard") -> np.ndarray:

@@ -16,7 +16,10 @@ NewKeys = Mapping[int, tuple[KeyMap, Sequence[Admitted]]]
 
 def write_new_rows(stack: Stack, new: NewKeys, length: int | None = None) -> None:
     """It runs no graph. Where shapes are static it traces a write of `length` rows, however few are new."""
-    with stack.runtime.tracing(), stack.changes.writing(list):  # The vocabulary tells watchers of these keys.
+    with (
+        stack.runtime.tracing(),
+        stack.changes.writing(new.keys(), list),
+    ):  # The vocabulary tells watchers of these keys.
         if stack.device.type == "cpu" and stack.plan.dtype == torch.float32:
             _write_in_place(stack, new)
         else:

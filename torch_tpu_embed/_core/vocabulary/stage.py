@@ -1,8 +1,7 @@
 """`KeyStage`: the part of one lookup that turns keys into rows, on the host, before rows are sharded."""
 
-import contextlib
 import types
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -19,15 +18,6 @@ from torch_tpu_embed._inputs.key_batch import KeyBatch, Query
 
 Claims = Mapping[int, Claim]  # by member
 NO_CLAIMS: Claims = types.MappingProxyType({})
-
-
-@contextlib.contextmanager
-def admitting(key_maps: Collection[KeyMap]) -> Iterator[None]:
-    """`KeyMap.admitting` of each."""
-    with contextlib.ExitStack() as contexts:
-        for key_map in key_maps:
-            contexts.enter_context(key_map.admitting())
-        yield
 
 
 class KeyStage:
@@ -112,6 +102,8 @@ class KeyStage:
             if new:
                 length = min(run * row_map.shards, row_map.rows) if stack.runtime.static_shapes else None
                 write_new_rows(stack, new, length)
+        for table in self._admitted:
+            self._key_maps[table].commit()
 
     def warn_if_full(self) -> None:
         for key_map in (self._key_maps[table] for table in self._admitted):

@@ -34,8 +34,7 @@ class InvalidState(ValueError):
 
 
 def own_waiting(key_map: KeyMap) -> np.ndarray:
-    with key_map.lock:
-        return _by_key(np.concatenate([shard.waiting.export() for shard in key_map.shards]))
+    return _by_key(np.concatenate([shard.waiting.export() for shard in key_map.shards]))
 
 
 def _by_key(waiting: np.ndarray) -> np.ndarray:
@@ -46,10 +45,9 @@ def _by_key(waiting: np.ndarray) -> np.ndarray:
 
 def export(key_map: KeyMap) -> KeyState:
     """A copy of the whole state. Every rank must call."""
-    with key_map.lock:
-        by_rank = key_map.gather(np.stack(key_map.own_keys(), 1))
-        waiting = _by_key(np.concatenate(key_map.gather(own_waiting(key_map))))
-        seed, clock = np.array(key_map.seed, np.int64), np.array(key_map.clock, np.int64)
+    by_rank = key_map.gather(np.stack(key_map.own_keys(), 1))
+    waiting = _by_key(np.concatenate(key_map.gather(own_waiting(key_map))))
+    seed, clock = np.array(key_map.seed, np.int64), np.array(key_map.clock, np.int64)
     keys, last_seen = np.empty(key_map.capacity, np.int64), np.empty(key_map.capacity, np.int64)
     for rank, own in enumerate(by_rank):
         keys[rank :: len(by_rank)], last_seen[rank :: len(by_rank)] = own.T

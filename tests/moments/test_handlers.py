@@ -1,0 +1,116 @@
+"""Copies from a signal handler, which runs between two instructions of whatever its thread was doing."""
+
+import functools
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import torch_tpu_embed as te
+from tests.moments import support
+from tests.moments.support import COPIES, Model, Run, at_event, counts, event_numbers
+
+ADVICE = "set a flag there, and save after the step"
+GRIDS = pytest.mark.parametrize("is_exhaustive", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+
+
+def results_in_a_handler(work, handle, is_exhaustive):
+    """For each function entry of `work`, what `handle` returned there, or None if it refused."""
+    results = []
+
+    def handler():
+        try:
+            results.append(handle())
+        except RuntimeError as error:
+            assert ADVICE in str(error)
+            results.append(None)
+
+    work()
+    for number in event_numbers(work, is_exhaustive):
+        with at_event(number, handler):
+            work()
+        while results:
+            yield results.pop()
+
+
+@GRIDS
+@pytest.mark.parametrize("take_copy", [support.save, support.unconvert, support.state_dict, support.read_rows])
+def test_a_copy_during_training_is_of_one_moment_or_raises(take_copy, is_exhaustive):
+    run = Run(steps=8)
+    checks = list(results_in_a_handler(run.step, functools.partial(take_copy, run), is_exhaustive))
+    assert None in checks and any(checks)
+    for check in filter(None, checks):
+        check()
+    support.assert_one_moment(run.model)
+
+
+@GRIDS
+@pytest.mark.parametrize("make", [Model, functools.partial(nn.Linear, 2, 2)], ids=["tables", "no tables"])
+def test_a_save_during_a_save_raises_and_the_outer_one_finishes(make, is_exhaustive, tmp_path):
+    model, outcomes = make(), []
+    inner, outer = (functools.partial(te.save, model, tmp_path, extra) for extra in ("inner", "outer"))
+    for outcome in results_in_a_handler(outer, lambda: inner() or "returned", is_exhaustive):
+        outcomes.append(outcome)
+        assert te.load(make(), tmp_path) == "outer"
+    assert outcomes.count(None) > 0.9 * len(outcomes)  # The others came before the outer one had begun.
+
+
+@pytest.mark.parametrize("take_copy", COPIES)
+def test_every_copy_raises_in_a_real_handler_that_interrupts_a_step(take_copy):
+    run, errors = Run(steps=1), []
+
+    def handler(*_):
+        with pytest.raises(RuntimeError, match=ADVICE) as error:
+            take_copy(run)
+        errors.append(error)
+
+    run.optimizer._dense.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        run.step()
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert errors and counts(run.model.dense) == {2}
+    take_copy(run)()
+
+
+def test_a_refused_save_leaves_the_folder_as_it_was(tmp_path):
+    te.save((run := Run(steps=1)).model, tmp_path / "old")
+    before = sorted(tmp_path.rglob("*"))
+
+    def hook(*_):
+        for name in ("old", "new"):
+            with pytest.raises(RuntimeError, match=ADVICE):
+                te.save(run.model, tmp_path / name)
+
+    run.optimizer._dense.register_step_pre_hook(hook)
+    run.step()
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_optimizers_own_hooks_may_save(tmp_path):
+    run = Run()
+    run.optimizer.register_step_post_hook(lambda *_: te.save(run.model, tmp_path))
+    run.step()
+    te.load(loaded := Model(), tmp_path)
+    assert counts(loaded.dense) == {1}
+
+
+def test_a_models_hooks_may_use_its_tables_during_a_save_and_a_load(tmp_path):
+    class Marked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = te.Embedding(4, 1, optimizer=te.SGD(), keys=te.Vocabulary())
+
+        def get_extra_state(self):
+            return self.table.keys().tolist()
+
+        def set_extra_state(self, keys):
+            self.table.write_rows([100], [[float(len(keys))]])
+
+    source, target = Marked(), Marked()
+    source.table(torch.tensor([1, 2]))
+    te.save(source, tmp_path)
+    te.load(target, tmp_path)
+    assert target.table.keys().tolist() == [1, 2, 100] and target.table.read_rows([100]).item() == 2
