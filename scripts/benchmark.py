@@ -15,8 +15,8 @@ from bench.measures import MEASURES
 from torch_tpu_embed._benchmark.workloads import WORKLOADS
 from torch_tpu_embed._tpu.machine import processor
 
-# Page faults on large temporaries can halve XLA's speed on a CPU. A TPU's allocator has none, so XLA's headline
-# figures have glibc keep its memory, for every contender alike. The CPU's have the allocator that users get.
+# Page faults on large temporaries can halve XLA's speed on a CPU. A TPU's allocator has none, so some measures
+# also have glibc keep its memory, for every contender alike. Headlines have the allocator that users get.
 ALLOCATORS = {
     "retaining": {
         "MALLOC_MMAP_THRESHOLD_": "4000000000",

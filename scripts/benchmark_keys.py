@@ -45,13 +45,11 @@ class Result(NamedTuple):
     ours: float
     reference: float
     unit: str
-    target: float
 
     def __str__(self) -> str:
         ratio = self.ours / self.reference
         figures = f"{self.ours:,.1f} / {self.reference:,.1f} {self.unit}"
-        verdict = "met" if ratio <= self.target else "missed"
-        return f"| {self.title} | {figures} | {ratio:.2f} | {self.target:g}, {verdict} |"
+        return f"| {self.title} | {figures} | {ratio:.2f} |"
 
 
 class Contender(Protocol):
@@ -124,18 +122,18 @@ def against_plain_ids() -> Iterator[Result]:
     """The plain table gets the same draws folded into its rows, so it touches about as many."""
     plain = Ours(lambda ranks: ranks * np.uint64(2654435761) % np.uint64(CAPACITY.value), None)
     ours, reference = race([Ours(workload_keys, te.Vocabulary()), plain])
-    yield Result("Step / step on plain ids", ours, reference, "ms", 2)
+    yield Result("Step / step on plain ids", ours, reference, "ms")
 
 
 def against_torchrec() -> Iterator[Result]:
     ours, reference = race([Ours(workload_keys, te.Vocabulary()), TorchRec()])
-    yield Result("Step / TorchRec's mapping alone", ours, reference, "ms", 0.5)
+    yield Result("Step / TorchRec's mapping alone", ours, reference, "ms")
 
 
 def patterns() -> Iterator[Result]:
     random, *patterned = race([Ours(spelling, te.Vocabulary()) for spelling in (mix, *PATTERNS.values())])
     for name, ours in zip(PATTERNS, patterned):
-        yield Result(f"{name} / random keys", ours, random, "ms", 1.5)
+        yield Result(f"{name} / random keys", ours, random, "ms")
 
 
 def map_size() -> Iterator[Result]:
@@ -154,7 +152,7 @@ def map_size() -> Iterator[Result]:
 
     Ours(mix, te.Vocabulary()).step(draw(0, mix))  # This loads the kernels, which are not counted.
     size = traced_bytes(mix, te.Vocabulary()) - traced_bytes(lambda ranks: mix(ranks) % CAPACITY.value, None)
-    yield Result("The map, for each row / the limit", size / CAPACITY.value, 64, "bytes", 1)
+    yield Result("The map / the weights, for each row", size / CAPACITY.value, 4 * DIM, "bytes")
 
 
 def drift() -> Iterator[Result]:
@@ -166,7 +164,7 @@ def drift() -> Iterator[Result]:
             ours.step(torch.from_numpy(mix(ranks).view(np.int64)))
             resident.append(resident_bytes() / 1e6)
         late, early = max(resident[-200:]), max(resident[200:400])
-        yield Result(f"Memory near step 2,000 / near step 300, `min_count={min_count}`", late, early, "MB", 1.01)
+        yield Result(f"Memory near step 2,000 / near step 300, `min_count={min_count}`", late, early, "MB")
         del ours
         gc.collect()
 
@@ -188,7 +186,7 @@ flags.register_validator("measures", lambda names: set(names) <= set(MEASURES), 
 def main(_: list[str]) -> None:
     if "torchrec" in MEASURE_NAMES.value and not importlib.util.find_spec("torchrec"):
         sys.exit("TorchRec is not installed. Install it as docs/keys.md says, or leave it out of --measures.")
-    print("| Measure | Figures | Ratio | Target |\n|---|---|---|---|")
+    print("| Measure | Figures | Ratio |\n|---|---|---|")
     for result in itertools.chain.from_iterable(MEASURES[name]() for name in MEASURE_NAMES.value):
         print(result, flush=True)
         gc.collect()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -170,9 +169,6 @@ class TableConfig:
         if self.dtype not in TABLE_DTYPES:
             raise ValueError(f"dtype must be either float32 or bfloat16. Received: {self.dtype}")
         _checks.boolean("trainable", self.trainable)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "keys" or value is not None}
 
     def _checked_values(self, values: object) -> Tensor | np.ndarray:
         array = np.asarray(values) if isinstance(values, list | tuple) else values

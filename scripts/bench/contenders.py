@@ -1,27 +1,13 @@
 """The contenders that only the full benchmark has."""
 
-import contextlib
-import io
-import itertools
-import json
-import os
-import subprocess
-import sys
-import tarfile
-import tempfile
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from torch import Tensor
 
 from torch_tpu_embed._benchmark.contenders import Contender, Ours
 from torch_tpu_embed._benchmark.workloads import Bags, Workload
-
-RELEASE = "5351d5d"
 
 
 class Tracing(Ours):
@@ -46,37 +32,6 @@ class Prepare(Ours):
     def step(self, batch: Any) -> list[Tensor]:
         self.embedding.prepare(batch)
         return []
-
-
-class Release(Contender):
-    """The first release, which takes each step in a process of its own, and times it there."""
-
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
-        assert process.stdin and process.stdout
-        self._requests, self._replies = process.stdin, process.stdout
-
-    def arrange(self, batch: list[Bags]) -> Any:
-        return safetensors.torch.save({str(number): one for number, one in enumerate(itertools.chain(*batch))})
-
-    def time(self, batch: Any) -> float:
-        self._requests.write(b"%d\n" % len(batch) + batch)
-        self._requests.flush()
-        return float(self._replies.readline())
-
-
-@contextlib.contextmanager
-def release(workload: Workload, device: str) -> Iterator[Release]:
-    """It takes the release's code from the history of this checkout."""
-    here = Path(__file__).parent
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=here.parents[1], check=True, stdout=subprocess.PIPE)
-    with tempfile.TemporaryDirectory() as folder:
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
-        fields = json.dumps([workload.sizes, workload.batch_size, workload.bag_size, workload.ragged])
-        command = [sys.executable, str(here / "release_steps.py"), device, fields]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, f"{folder}/scripts"])}
-        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-            yield Release(process)
 
 
 class JaxPacking(Contender):

@@ -15,11 +15,11 @@ import numpy as np
 from torch import Tensor
 
 import torch_tpu_embed as te
-from bench.contenders import JaxPacking, Prepare, Tracing, release
+from bench.contenders import JaxPacking, Prepare, Tracing
 from bench.memory import resident_bytes
 from torch_tpu_embed._benchmark.contenders import Bagged, Contender, Fbgemm, Ours
 from torch_tpu_embed._benchmark.race import STOCK_STEPS, Figures, race, take_turns
-from torch_tpu_embed._benchmark.workloads import EPSILON, RATE, Workload
+from torch_tpu_embed._benchmark.workloads import ADAGRAD, EPSILON, RATE, Workload
 
 Run = Callable[[Workload, int], Figures]
 Enter = Callable[[Workload], Contender]
@@ -40,12 +40,9 @@ def against_fbgemm(**changes: Any) -> Run:
     return against(on_cpu, Fbgemm, lambda workload: replace(workload, **changes))
 
 
-def against_release(device: str) -> Run:
-    def run(workload: Workload, steps: int) -> Figures:
-        with release(workload, device) as theirs:
-            return take_turns((Ours(workload, device), theirs), (workload, workload), steps)
-
-    return run
+def converted_on_the_cpu(**changes: Any) -> Run:
+    ours, stock = (functools.partial(Bagged, device="cpu", converted=converted) for converted in (True, False))
+    return against(ours, stock, lambda workload: replace(workload, **changes))
 
 
 def scaled(ours: Enter, larger: Vary, smaller: Vary) -> Run:
@@ -74,15 +71,12 @@ def _with_a_custom_rule(workload: Workload) -> Contender:
     return on_cpu(replace(workload, rule=te.CustomRule(_adagrad, {"sums": 0.0}, RATE)))
 
 
-def first_step(*, earlier_processes: int, limit: float) -> Run:
-    def run(_workload: Workload, _steps: int) -> Figures:
-        command = [sys.executable, str(Path(__file__).with_name("first_step.py"))]
-        with tempfile.TemporaryDirectory() as cache:
-            for _ in range(earlier_processes + 1):
-                seconds = float(subprocess.check_output(command, env={**os.environ, "NUMBA_CACHE_DIR": cache}))
-        return seconds, limit
-
-    return run
+def first_step(_workload: Workload, _steps: int) -> Figures:
+    command = [sys.executable, str(Path(__file__).with_name("first_step.py"))]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        first, later = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+    return first, later
 
 
 def _train(ours: Contender, workload: Workload, steps: int) -> list[float]:
@@ -96,7 +90,7 @@ def _train(ours: Contender, workload: Workload, steps: int) -> list[float]:
 
 def peak_memory(workload: Workload, steps: int) -> Figures:
     _train(on_xla(workload), workload, steps)
-    return resident_bytes("VmHWM") / 1e6, (1.25 * workload.state_bytes + 1.5e9) / 1e6
+    return resident_bytes("VmHWM") / 1e6, workload.state_bytes / 1e6
 
 
 def memory_drift(ours: Enter) -> Run:
@@ -110,50 +104,49 @@ def memory_drift(ours: Enter) -> Run:
 class Measure(NamedTuple):
     title: str
     run: Run
-    target: float | dict[str, float]  # the largest ratio that meets it, perhaps by workload
     unit: str = "ms"
     allocators: tuple[str, ...] = ("default",)
     has_workload: bool = True
 
 
-_RETAINING, _BOTH = ("retaining",), ("retaining", "default")
+_RETAINING, _BOTH = ("retaining",), ("default", "retaining")
 _ROWWISE = te.RowwiseAdagrad(RATE, initial_accumulator_value=0, epsilon=EPSILON)
 _TEN_TIMES = Workload.with_ten_times_the_ids
+_SMALL = {
+    2: {"sizes": (100_000,) * 2, "dim": 32, "batch_size": 64},
+    26: {"sizes": (50_000,) * 26, "dim": 16, "batch_size": 256},
+}
 
 MEASURES = {
-    "plain": Measure("CPU step / FBGEMM", against_fbgemm(), {"onehot": 0.4, "multihot": 0.3}),
+    "plain": Measure("CPU step / FBGEMM", against_fbgemm()),
+    **{f"width_{dim}": Measure(f"CPU step / FBGEMM, width {dim}", against_fbgemm(dim=dim)) for dim in (12, 32, 128)},
+    "one_table": Measure("CPU step / FBGEMM, one table", against(on_cpu, Fbgemm, Workload.in_one_table)),
+    "sgd": Measure("CPU step / FBGEMM, SGD", against_fbgemm(rule=te.SGD(RATE))),
+    "rowwise": Measure("CPU step / FBGEMM, row-wise Adagrad", against_fbgemm(rule=_ROWWISE)),
+    "converted": Measure("Converted / TPUEmbedding, CPU", against(lambda w: Bagged(w, "cpu", converted=True), on_cpu)),
+    "stock": Measure("Converted / stock, CPU", converted_on_the_cpu()),
     **{
-        f"width_{dim}": Measure(f"CPU step / FBGEMM, width {dim}", against_fbgemm(dim=dim), 0.6)
-        for dim in (12, 32, 128)
+        f"small_{count}_{name.lower()}": Measure(
+            f"Converted / stock, CPU, {count} small tables, {name}",
+            converted_on_the_cpu(**sizes, bag_size=1, ragged=False, rule=rule),
+            has_workload=False,
+        )
+        for count, sizes in _SMALL.items()
+        for name, rule in {"SGD": te.SGD(RATE), "Adagrad": ADAGRAD}.items()
     },
-    "one_table": Measure("CPU step / FBGEMM, one table", against(on_cpu, Fbgemm, Workload.in_one_table), 0.6),
-    "sgd": Measure("CPU step / FBGEMM, SGD", against_fbgemm(rule=te.SGD(RATE)), 0.6),
-    "rowwise": Measure("CPU step / FBGEMM, row-wise Adagrad", against_fbgemm(rule=_ROWWISE), 0.6),
-    "converted": Measure(
-        "Converted / TPUEmbedding, CPU", against(lambda w: Bagged(w, "cpu", converted=True), on_cpu), 1.4
-    ),
-    "custom": Measure("CustomRule / the same built in, CPU", against(_with_a_custom_rule, on_cpu), 1.1),
-    "cpu_release": Measure("CPU step / the first release's", against_release("cpu"), 1.05),
-    "cpu_ids": Measure("Ten times the ids / the ids, CPU", scaled(on_cpu, _TEN_TIMES, _same), 12),
-    "cpu_drift": Measure("Memory near step 2,000 / near step 300, CPU", memory_drift(on_cpu), 1.01, "MB"),
-    "first_step": Measure(
-        "First step, ten widths / 10 s", first_step(earlier_processes=0, limit=10), 1, "s", has_workload=False
-    ),
-    "later_process": Measure(
-        "First step in a later process / 1 s", first_step(earlier_processes=1, limit=1), 1, "s", has_workload=False
-    ),
-    "prepare": Measure("prepare / jax-tpu-embedding's packing", against(Prepare, JaxPacking), 0.4),
-    "xla": Measure("XLA step / FBGEMM", against(on_xla, Fbgemm), 1.25, "ms", _BOTH),
-    "xla_release": Measure("XLA step / the first release's", against_release("xla"), 0.95, "ms", _RETAINING),
-    "tracing": Measure(
-        "XLA tracing / FBGEMM's step", against(lambda w: Tracing(w, "xla"), Fbgemm), 0.2, "ms", _RETAINING
-    ),
+    "custom": Measure("CustomRule / the same built in, CPU", against(_with_a_custom_rule, on_cpu)),
+    "cpu_ids": Measure("Ten times the ids / the ids, CPU", scaled(on_cpu, _TEN_TIMES, _same)),
+    "cpu_drift": Measure("Memory near step 2,000 / near step 300, CPU", memory_drift(on_cpu), "MB"),
+    "first_step": Measure("First step, ten widths / in a later process", first_step, "s", has_workload=False),
+    "prepare": Measure("prepare / jax-tpu-embedding's packing", against(Prepare, JaxPacking)),
+    "xla": Measure("XLA step / FBGEMM", against(on_xla, Fbgemm), "ms", _BOTH),
+    "tracing": Measure("XLA tracing / FBGEMM's step", against(lambda w: Tracing(w, "xla"), Fbgemm), "ms", _RETAINING),
     "rows": Measure(
-        "All rows / a tenth, XLA", scaled(on_xla, _same, Workload.with_a_tenth_of_the_rows), 1.5, "ms", _RETAINING
+        "All rows / a tenth, XLA", scaled(on_xla, _same, Workload.with_a_tenth_of_the_rows), "ms", _RETAINING
     ),
-    "ids": Measure("Ten times the ids / the ids, XLA", scaled(on_xla, _TEN_TIMES, _same), 12, "ms", _RETAINING),
-    "host_ids": Measure("Converted, host ids / stock, XLA", converted_on_xla(host_ids=True), 1 / 10, "ms", _BOTH),
-    "device_ids": Measure("Converted, device ids / stock, XLA", converted_on_xla(host_ids=False), 1 / 3, "ms", _BOTH),
-    "peak": Measure("Peak memory / (1.25 x tables and slots + 1.5 GB), XLA", peak_memory, 1, "MB", _RETAINING),
-    "drift": Measure("Memory near step 2,000 / near step 300, XLA", memory_drift(on_xla), 1.01, "MB", _RETAINING),
+    "ids": Measure("Ten times the ids / the ids, XLA", scaled(on_xla, _TEN_TIMES, _same), "ms", _RETAINING),
+    "host_ids": Measure("Converted, host ids / stock, XLA", converted_on_xla(host_ids=True), "ms", _BOTH),
+    "device_ids": Measure("Converted, device ids / stock, XLA", converted_on_xla(host_ids=False), "ms", _BOTH),
+    "peak": Measure("Peak memory / tables and slots, XLA", peak_memory, "MB", _RETAINING),
+    "drift": Measure("Memory near step 2,000 / near step 300, XLA", memory_drift(on_xla), "MB", _RETAINING),
 }

@@ -70,7 +70,7 @@ def test_dlrm_with_vocabularies_gives_each_category_a_row():
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_the_benchmark_of_keys_runs():
     lines = run("benchmark_keys.py", "--capacity=2000", "--steps=1", "--measures=plain,patterns,map,drift")
-    assert len(lines) == 9 and all(line.endswith((", met |", ", missed |")) for line in lines[2:])
+    assert len(lines) == 9 and all(float(line.split("|")[-2]) > 0 for line in lines[2:])
 
 
 @pytest.mark.exhaustive

@@ -65,7 +65,7 @@ class Ours(OnDevice):
 
 
 class Bagged(OnDevice):
-    """A model of `nn.EmbeddingBag`s under Adagrad, as it is or converted. Its gradients are sparse where torch can."""
+    """A model of `nn.EmbeddingBag`s under SGD or Adagrad, stock or converted. Gradients are sparse where torch can."""
 
     def __init__(
         self, workload: Workload, device: torch.device | str, *, converted: bool, host_ids: bool = False
@@ -76,9 +76,12 @@ class Bagged(OnDevice):
             nn.EmbeddingBag.from_pretrained(torch.zeros(size, workload.dim), **options) for size in workload.sizes
         )
         self.model = (te.convert(model, workload.rule) if converted else model).to(device)
-        self.optimizer = (
-            te.EmbeddingOptimizer(model) if converted else torch.optim.Adagrad(model.parameters(), RATE, eps=EPSILON)
-        )
+        if converted:
+            self.optimizer = te.EmbeddingOptimizer(model)
+        elif isinstance(workload.rule, te.SGD):
+            self.optimizer = torch.optim.SGD(model.parameters(), RATE)
+        else:
+            self.optimizer = torch.optim.Adagrad(model.parameters(), RATE, eps=EPSILON)
         self.ids_device = "cpu" if host_ids else device
 
     def arrange(self, batch: list[Bags]) -> Any:
