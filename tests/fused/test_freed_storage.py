@@ -1,6 +1,7 @@
 """A table whose storage was freed or shrunk raises, where compiled code would run past its end."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -46,6 +47,25 @@ def test_every_use_raises(rule, use, size, tmp_path):
     storage.resize_(size)
     with pytest.raises(RuntimeError, match=f"'weight' {MESSAGE} {size},"):
         (LOOKUPS | OTHER_USES)[use](table, tmp_path)
+
+
+@pytest.mark.parametrize("use", [*OTHER_USES, "load"])
+def test_a_vocabulary_with_no_rule_raises_too(use, tmp_path):
+    table = te.Embedding(ROWS, DIM, keys=te.Vocabulary())
+    te.save(table, tmp_path)
+    table.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has lost its memory"):
+        (OTHER_USES | {"load": te.load, "deepcopy": lambda table, _: pickle.dumps(table)})[use](table, tmp_path)
+
+
+def test_no_table_steps_if_another_has_lost_its_memory():
+    model = nn.ModuleList([assigned(te.SGD())[0], assigned(te.SGD())[0]])
+    optimizer = te.EmbeddingOptimizer(model)
+    sum(table(IDS) for table in model).sum().backward()
+    model[1].weight.detach().untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=MESSAGE):
+        optimizer.step()
+    assert model[0].weight.eq(1).all()
 
 
 def _sorted_step(rows, slots, gradient, rate):

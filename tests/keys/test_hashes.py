@@ -143,7 +143,7 @@ def _hashed_modules(seed, rule):
     tables = [te.TableConfig(9, 2, name="plain"), te.TableConfig(9, 2, name="a.b", keys=te.Hashed(seed))]
     embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], rule)
     drop_in = torch.nn.Sequential(te.EmbeddingBag(9, 2, optimizer=rule, keys=te.Hashed(seed)))
-    return [embedding, embedding.tables["a.b"], drop_in]
+    return [embedding, embedding.tables["a.b"], drop_in, te.unconvert(drop_in, dtype=torch.int8)]
 
 
 @pytest.mark.parametrize("rule", [te.SGD(), None])

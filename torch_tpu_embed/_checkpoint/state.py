@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP, allowing
+from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._nn.binding import Binding
 from torch_tpu_embed._nn.dtensors import is_dtensor
 from torch_tpu_embed._nn.key_state import live_state_without_keys
@@ -91,6 +92,8 @@ class ModelState:
                 raise ValueError(f"{key!r} is on the meta device. Call model.to_empty(device=...) first.")
             if key not in handles and type(tensor) not in (Tensor, nn.Parameter) and not is_dtensor(tensor):
                 raise TypeError(f"{key!r} is a {type(tensor).__name__}, and a checkpoint holds only plain tensors.")
+            if key not in handles:
+                refuse_freed(tensor, repr(key))
 
     def load_others(self, others: dict[str, Any]) -> None:
         """Runs the model's `load_state_dict`, hooks included, on `others` and on the tensors as they are."""

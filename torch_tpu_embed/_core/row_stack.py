@@ -216,6 +216,9 @@ class RowStack(Stack):
         ]
         return self.exchange.total(torch.stack([torch.zeros((), dtype=torch.float32, device=self.device), *squares]))
 
+    def check_update(self, contributions: Sequence[Contribution], rates: np.ndarray) -> None:
+        self.store.check_memory()
+
     def update(self, merged: Sequence[RowGradient | BagGradient], rates: np.ndarray) -> None:
         for gradient in merged:
             if isinstance(gradient, BagGradient):

@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from torch_tpu_embed import _torch_compat
+
 Fields = dict[str, Tensor]  # `[rows, width]` values by the name of their field
+
+
+def refuse_freed(tensor: Tensor, subject: str) -> None:
+    """Most of torch's ops would end the process on a tensor whose storage has shrunk."""
+    if _torch_compat.is_freed(tensor.detach()):
+        raise RuntimeError(
+            f"{subject}, of shape {list(tensor.shape)}, has lost its memory, as after untyped_storage().resize_(0). "
+            "Resize the storage back, and copy the values into it."
+        )
 
 
 class Store(abc.ABC):
@@ -30,6 +41,9 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def tensors(self) -> Iterable[Tensor]:
         """The global tensors that hold the rows."""
+
+    def check_memory(self) -> None:  # noqa: B027
+        """Raises if a user has freed memory that holds rows."""
 
     def view(self, member: int, name: str) -> Tensor | None:
         """One table's local rows of a field, sharing their memory, if they are stored as an ordinary tensor."""

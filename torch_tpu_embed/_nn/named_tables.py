@@ -8,17 +8,14 @@ from torch import nn
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._nn.binding import Binding, TableRef
+from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
 from torch_tpu_embed._nn.retrieval import Retrieval
 from torch_tpu_embed._nn.table_methods import TableMethods
 from torch_tpu_embed._nn.table_module import (
-    HASH_SEED,
     TableModule,
-    add_metadata,
     entries_of,
-    hash_seed,
     hold_table,
     problem_with_entries,
-    problem_with_seed,
     state_names,
     table_ref,
 )
@@ -42,8 +39,7 @@ class Table(TableMethods, Retrieval):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (readers := readers_of_unnamed(self)) is not None:
-            add_metadata(destination, prefix, "features", readers)
+        add_metadata(destination, prefix, "features", readers_of_unnamed(self))
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
@@ -84,6 +80,13 @@ def warn_of_other_readers(module: TableModule, saved: Sequence[str] | None) -> N
         )
 
 
+def _problem_with(module: Table, entries: dict[str, Any], seeds: dict[str, int]) -> str | None:
+    table = table_ref(module).table
+    return problem_with_seed(table.name, table.config.keys, seeds.get(table.name)) or problem_with_entries(
+        module, entries
+    )
+
+
 class Tables(nn.Module):
     """The tables of a `TPUEmbedding` by name. Unlike in a `ModuleDict`, a name may be any string, dots included."""
 
@@ -107,8 +110,10 @@ class Tables(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if seeds := {name: seed for name, table in self._modules.items() if (seed := hash_seed(table)) is not None}:
-            add_metadata(destination, prefix, _HASH_SEEDS, seeds)
+        seeds = {name: hash_seed(table_ref(table).table.config.keys) for name, table in self._modules.items()}
+        add_metadata(
+            destination, prefix, _HASH_SEEDS, {name: seed for name, seed in seeds.items() if seed is not None} or None
+        )
 
     def _load_from_state_dict(
         self,
@@ -125,12 +130,10 @@ class Tables(nn.Module):
         expected = {start + name for start, table in tables.items() for name in state_names(table)}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
         given = {start: entries_of(table, state_dict, start) for start, table in tables.items()}
-        seeds = {f"{prefix}{name}.": seed for name, seed in local_metadata.get(_HASH_SEEDS, {}).items()}
         problems = [
             f"{start}{WEIGHT}: {problem}"
             for start, table in tables.items()
-            if given[start]
-            and (problem := problem_with_seed(table, seeds.get(start)) or problem_with_entries(table, given[start]))
+            if given[start] and (problem := _problem_with(table, given[start], local_metadata.get(_HASH_SEEDS, {})))
         ]
         error_msgs += problems
         for start, table in tables.items():

@@ -20,7 +20,7 @@ def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
         if early := table.key_map.early_slots:
             saved["early_slots"] = torch.from_numpy(early[0]), early[1]
         if not isinstance(table, RuleTable):  # The Parameter is copied at another moment than the keys.
-            saved["rows"] = table.parameter.detach().to("cpu", copy=True)
+            saved["rows"] = table.copy_of(table.parameter).cpu()
     if isinstance(table, RuleTable):
         saved["config"] = dataclasses.replace(table.config, dtype=table.parameter.dtype)
         fields = saved["fields"] = table.rows.read_all(list(table.rows.fields))

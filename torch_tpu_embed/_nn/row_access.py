@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_tpu_embed._core.chosen_rows import ChosenRows
 from torch_tpu_embed._core.stack import Contribution
+from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.transfer import static_length
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_ref
@@ -92,6 +93,7 @@ class _ParameterRows(RowAccess):
                 f"The weight of table {self._name!r} is a {type(self._weight).__name__}, whose rows this library "
                 "cannot reach. Index .weight itself, or give the table a rule and shard it with process_group."
             )
+        refuse_freed(self._weight, f"The weight of table {self._name!r}")
 
     def _padded(self, values: Tensor) -> Tensor:
         """The values on the device. Where shapes are static, the first is repeated up to one of a few lengths."""

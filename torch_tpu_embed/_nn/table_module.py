@@ -10,12 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._config import Hashed
 from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, TableLock
 from torch_tpu_embed._nn.autograd import guard
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.handle import HANDLE
 from torch_tpu_embed._nn.key_state import NAMES, KeyLoad, key_entries
+from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
 from torch_tpu_embed._nn.tables import ParameterTable, RuleTable
 from torch_tpu_embed._nn.weight import Weight, assign, is_former_weight, table_behind, weight_of
 from torch_tpu_embed._rules import WEIGHT
@@ -23,7 +23,6 @@ from torch_tpu_embed._rules import WEIGHT
 _DELETED = "_weight_is_deleted"  # A module with a rule has this attribute from `del module.weight` until an assignment.
 _tables_by_old_parameter = WeakIdKeyDictionary()  # the table that each replaced Parameter's values went into
 _old_parameters_lock = threading.RLock()
-HASH_SEED = "hash_seed"  # in a state dict's metadata
 
 
 class TableModule(nn.Module):
@@ -162,8 +161,7 @@ class TableModule(nn.Module):
             destination[prefix + WEIGHT] = weight
         destination.pop(prefix + HANDLE, None)
         destination.update({prefix + name: value for name, value in keys.items()})
-        if (seed := hash_seed(self)) is not None:
-            add_metadata(destination, prefix, HASH_SEED, seed)
+        add_metadata(destination, prefix, HASH_SEED, hash_seed(table.config.keys))
 
     def _saved_entries(self, keep_vars: bool) -> tuple[Tensor | None, dict[str, Tensor]]:
         """The weight, unless torch's own entry will do, and the vocabulary."""
@@ -172,7 +170,7 @@ class TableModule(nn.Module):
         if has_rule(self):
             weight = weight_of(ref) if keep_vars else ref.rule_table.read([WEIGHT], beside_keys=True)[WEIGHT]
         elif ref.table.key_map and not keep_vars and (parameter := self._parameters.get(WEIGHT)) is not None:
-            weight = parameter.detach().clone()  # Its rows may go to other keys.
+            weight = ref.table.copy_of(parameter)
         return weight, key_entries(ref.table)
 
     def _load_from_state_dict(
@@ -187,7 +185,8 @@ class TableModule(nn.Module):
     ) -> None:
         arguments = (state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         table, weight, error_count = table_ref(self).table, self._parameters.get(WEIGHT), len(error_msgs)
-        if prefix + WEIGHT in state_dict and (problem := problem_with_seed(self, local_metadata.get(HASH_SEED))):
+        problem = problem_with_seed(table.name, table.config.keys, local_metadata.get(HASH_SEED))
+        if problem and prefix + WEIGHT in state_dict:
             error_msgs.append(f"{prefix}{WEIGHT}: {problem}")
             return
         if has_rule(self) or not table.key_map:
@@ -314,28 +313,6 @@ def problem_with_entries(module: TableModule, entries: dict[str, Any]) -> str | 
     except (ValueError, RuntimeError) as error:
         return str(error)
     return None
-
-
-def hash_seed(module: TableModule) -> int | None:
-    keys = table_ref(module).table.config.keys
-    return keys.seed if isinstance(keys, Hashed) else None
-
-
-def problem_with_seed(module: TableModule, saved_seed: int | None) -> str | None:
-    """A table without keys takes any rows, since its user may do the hashing."""
-    if saved_seed is None or hash_seed(module) in (None, saved_seed):
-        return None
-    table = table_ref(module).table
-    return (
-        f"table {table.name!r} has keys={table.config.keys}, but was saved with keys=Hashed(seed={saved_seed}), so "
-        "each id would read another's row. Give it the same seed."
-    )
-
-
-def add_metadata(state_dict: dict[str, Any], prefix: str, name: str, value: Any) -> None:
-    """Notes something about the module at `prefix`, which gets it back as `local_metadata` when it loads."""
-    if (metadata := _torch_compat.module_metadata(state_dict)) is not None:
-        metadata.setdefault(prefix[:-1], {})[name] = value
 
 
 def refuse_gradients_of(parameter: nn.Parameter, ref: TableRef) -> None:

@@ -15,6 +15,7 @@ from torch_tpu_embed._core.initial import InitialValues, initial_values, is_elem
 from torch_tpu_embed._core.locking import COPY, TableLock
 from torch_tpu_embed._core.lookups import Lookups
 from torch_tpu_embed._core.stack import Contribution, Stack, WholeGradient
+from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.table_rows import TableRows
 from torch_tpu_embed._core.table_set import TableSet
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
@@ -72,6 +73,11 @@ class Table(abc.ABC):
                 "rows. Use write_rows, or one of torch.nn.init's normal_, uniform_, trunc_normal_, zeros_, ones_ and "
                 "constant_, with any arguments bound by functools.partial."
             )
+
+    def copy_of(self, weight: Tensor) -> Tensor:
+        """What is saved beside the keys of a vocabulary with no rule, whose rows may go on to other keys."""
+        refuse_freed(weight, f"The weight of table {self.name!r}")
+        return weight.detach().clone()
 
     def check(self, name: str, values: object) -> None:
         """Refuses values that cannot be the whole of the field `name`."""

@@ -53,7 +53,7 @@ class DenseStore(Store):
             if storage.resizable() or storage.nbytes() < needed:
                 self._resizable[member, name] = storage, needed
 
-    def _refuse_freed(self) -> None:
+    def check_memory(self) -> None:
         """Compiled code, and some of torch's ops, would read and write past the end of a storage that has shrunk."""
         for (member, name), (storage, needed) in self._resizable.items():
             if storage.nbytes() < needed:
@@ -67,12 +67,12 @@ class DenseStore(Store):
         return itertools.chain.from_iterable(self._tables.values())
 
     def view(self, member: int, name: str) -> Tensor:
-        self._refuse_freed()
+        self.check_memory()
         return self._tables[name][member][:].detach()  # torch.export fails on a constant that is only detached.
 
     def tables(self, name: str) -> Sequence[Tensor]:
         """A field's own contiguous tensors, by member, each with all of its memory."""
-        self._refuse_freed()
+        self.check_memory()
         return self._tables[name]
 
     def replace_memory(self, member: int, name: str, tensor: Tensor) -> None:
@@ -80,7 +80,7 @@ class DenseStore(Store):
         self._watch(member, name, tensor)
 
     def read(self, rows: Tensor, names: Sequence[str]) -> Fields:
-        self._refuse_freed()
+        self.check_memory()
         if len(self._plan.tables) == 1:
             index = rows.clamp(max=self._plan.row_map.rows - 1)
             return {name: self._tables[name][0].index_select(0, index) for name in names}
@@ -90,11 +90,11 @@ class DenseStore(Store):
         return {name: values.index_select(0, positions) for name, values in self.read(ascending, names).items()}
 
     def write(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        self._refuse_freed()
+        self.check_memory()
         self._write_runs(self._runs(rows), values)
 
     def modify(self, rows: Tensor, change: Callable[[Fields], Fields], live: Tensor | None = None) -> None:
-        self._refuse_freed()
+        self.check_memory()
         runs = self._runs(rows)
         new = change(self._read_runs(runs, len(rows), list(self._tables)))
         if live is not None:

@@ -11,6 +11,7 @@ from torch_tpu_embed._config import Hashed, QuantizationConfig, TableConfig, qua
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._nn import tracers
 from torch_tpu_embed._nn.key_access import refuse_shared_rows
+from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
 from torch_tpu_embed._nn.table_methods import host_keys, host_values, rows_of
 from torch_tpu_embed._serving import inputs, storage
 from torch_tpu_embed._serving.keys import KeyIndex, hashed_rows
@@ -43,6 +44,22 @@ class ServedTable(nn.Module):
         """The activations follow the rest of the model to another dtype."""
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        add_metadata(destination, prefix, HASH_SEED, hash_seed(self.kind_of_keys))
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
+    ) -> None:
+        problem, error_msgs = (
+            problem_with_seed(self.name, self.kind_of_keys, local_metadata.get(HASH_SEED)),
+            arguments[-1],
+        )
+        if problem and f"{prefix}stored" in state_dict:
+            error_msgs.append(f"{prefix}stored: {problem}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
     @property
     def weight(self) -> Tensor:

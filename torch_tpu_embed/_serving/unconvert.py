@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._config import Keys
 from torch_tpu_embed._core import locking, transfer
+from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.state import export
 from torch_tpu_embed._nn import drop_ins
@@ -92,6 +93,8 @@ def _check(name: str, module: nn.Module) -> None:
     for key, tensor in itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(f"{key!r} of {name!r} has no values yet: it is lazy, or on the meta device.")
+        if tensor.numel():
+            refuse_freed(tensor, f"{key!r} of {name!r}")
 
 
 class _Copier:
