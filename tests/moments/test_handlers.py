@@ -1,6 +1,7 @@
 """Copies from a signal handler, which runs between two instructions of whatever its thread was doing."""
 
 import functools
+import itertools
 import signal
 
 import pytest
@@ -54,6 +55,25 @@ def test_a_save_during_a_save_raises_and_the_outer_one_finishes(make, is_exhaust
         outcomes.append(outcome)
         assert te.load(make(), tmp_path) == "outer"
     assert outcomes.count(None) > 0.9 * len(outcomes)  # The others came before the outer one had begun.
+
+
+@GRIDS
+@pytest.mark.parametrize("make", [Model, functools.partial(nn.Linear, 2, 2)], ids=["tables", "no tables"])
+def test_a_save_during_a_load_is_of_the_old_model_or_raises(make, is_exhaustive, tmp_path):
+    def values(model):
+        return {name: value.tolist() for name, value in model.state_dict().items()}
+
+    model, sources = make(), [Run(seed, steps=seed).model if make is Model else make() for seed in (1, 2)]
+    for number, source in enumerate(sources):
+        te.save(source, tmp_path / str(number))
+    numbers = itertools.cycle("01")
+    save = functools.partial(te.save, model, tmp_path / "saved")
+    for has_saved in results_in_a_handler(
+        lambda: te.load(model, tmp_path / next(numbers)), lambda: save() or True, is_exhaustive
+    ):
+        if has_saved:
+            te.load(loaded := make(), tmp_path / "saved")
+            assert values(loaded) in map(values, sources)
 
 
 @pytest.mark.parametrize("take_copy", COPIES)

@@ -64,9 +64,10 @@ def fill_model(model: nn.Module, path: Path, match: Match) -> tuple[Targets, Any
     def fill() -> tuple[Targets, Any]:
         ranks = ranks_of(model)
         folder = open_in_turn(path, ranks)  # before the tables' locks, as in a save
-        return LOAD.run_nested(locks_of(model), _fill_from, model, folder, ranks, match)
+        return LOAD.enter(locks_of(model), _fill_from, model, folder, ranks, match)
 
-    return LOAD.run([], fill)
+    LOAD.check_can_start(locks_of(model))
+    return LOAD.enter([], fill)
 
 
 def _fill_from(model: nn.Module, folder: Folder, ranks: Ranks, match: Match) -> tuple[Targets, Any]:

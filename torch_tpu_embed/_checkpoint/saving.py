@@ -54,13 +54,14 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
         >>> model = te.Embedding(1000, 16, optimizer=te.Adagrad(0.1))
         >>> te.save(model, "run", extra={"step": 100})
     """
-    SAVE.run([], _save, model, path, extra)
+    SAVE.check_can_start(locks_of(model))
+    SAVE.enter([], _save, model, path, extra)
 
 
 def _save(model: nn.Module, path: Path, extra: Any) -> None:
     ranks = ranks_of(model)
     folder = open_in_turn(path, ranks)
-    contents, data_folder, written = COPY.run_nested(locks_of(model), _write_data, model, extra, folder, ranks)
+    contents, data_folder, written = COPY.enter(locks_of(model), _write_data, model, extra, folder, ranks)
     with _sweeping_after_errors(folder, ranks), ranks.together():
         is_live = ranks.rank == 0 and commit(folder, contents.manifest(data_folder, written))
     if is_live:  # No rank and no step waits for this.

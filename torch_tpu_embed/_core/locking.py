@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -82,17 +82,22 @@ class Access:
     takes_copy_lock: bool = False
     takes_lookup_lock: bool = False
 
-    def run(self, locks: Iterable[TableLock], work: Callable[..., T], *arguments: Any) -> T:
+    def run(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
         """Waits for other threads to be done with the tables, and returns `work(*arguments)`."""
-        locks, running = list(locks), _thread.running
-        if running is not None and self not in running.allowed:
-            raise self._refusal(running.access.name)
-        if running is None and any(map(_RLock._is_owned, map(_LOOKUP_LOCK, locks))):
-            raise self._refusal("work on tables' gradients")
-        return self.run_nested(locks, work, *arguments)
+        self.check_can_start(locks)
+        return self.enter(locks, work, *arguments)
 
-    def run_nested(self, locks: Iterable[TableLock], work: Callable[..., T], *arguments: Any) -> T:
-        """As `run`, for a part of an access that this thread is already in."""
+    def check_can_start(self, locks: Sequence[TableLock]) -> None:
+        """Refuses to interrupt what this thread is doing. Only a save of other tables may interrupt a load."""
+        running, is_held = _thread.running, any(map(_RLock._is_owned, map(_LOOKUP_LOCK, locks)))
+        if running is None:
+            if is_held:
+                raise self._refusal("work on tables' gradients")
+        elif self not in running.allowed and ((self, running.access) != (SAVE, LOAD) or is_held or not locks):
+            raise self._refusal(running.access.name)
+
+    def enter(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
+        """`run` without its check, for an access that takes its locks in stages."""
         locks = sorted(locks, key=_NUMBER)  # One order for all threads, so that no two wait for each other.
         outer, had_gradients, held = _thread.running, torch.is_grad_enabled(), list[Any]()
         release = map(_RLock.release, held)
@@ -118,7 +123,7 @@ class Access:
             _thread.running = outer
             deque(release, 0)
 
-    def method(self, locks_of: Callable[[Any], Iterable[TableLock]]) -> Callable[[Method], Method]:
+    def method(self, locks_of: Callable[[Any], Sequence[TableLock]]) -> Callable[[Method], Method]:
         """A decorator that passes each call to `run`. `locks_of` takes the first argument."""
 
         def decorate(method: Method) -> Method:

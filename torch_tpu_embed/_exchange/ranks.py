@@ -29,6 +29,7 @@ _ERROR_TYPES = (InvalidIdError, InvalidInputError, ValueError, TypeError, FileNo
 # A checkpoint that only another rank misses must not read as a first start.
 _STAND_INS = {FileNotFoundError: RuntimeError, OSError: RankOSError, Exception: RuntimeError}
 _MESSAGE_CHARACTERS = 1024
+_CROSSED = "The ranks' messages have crossed, as when two threads look up tables on one process group. Use one thread."
 
 # The first message of every agreement has this many numbers, since gloo aborts when two sizes differ.
 _FIRST_MESSAGE = 32
@@ -104,7 +105,7 @@ class GroupRanks(Ranks):
 
     # Where replicas are threads of one process, each has a group object of its own.
     _by_group: ClassVar["weakref.WeakKeyDictionary[Any, GroupRanks]"] = weakref.WeakKeyDictionary()
-    _by_group_lock = threading.RLock()
+    _locks_by_group: ClassVar["weakref.WeakKeyDictionary[Any, Any]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, group: Any) -> None:
         super().__init__()
@@ -123,13 +124,10 @@ class GroupRanks(Ranks):
     @classmethod
     def of(cls, group: Any) -> "GroupRanks":
         """The one `GroupRanks` of a group. Every rank must make the first call."""
-        with cls._by_group_lock:
-            ranks = cls._by_group.get(group)
-        if ranks is None:
-            ranks = cls(group)  # It waits for the other ranks, so the lock must be free.
-            with cls._by_group_lock:
-                cls._by_group[group] = ranks
-        return ranks
+        with cls._locks_by_group.setdefault(group, threading.RLock()):  # Making one waits for the other ranks.
+            if group not in cls._by_group:
+                cls._by_group[group] = cls(group)
+            return cls._by_group[group]
 
     @classmethod
     def close_all(cls) -> None:
@@ -222,13 +220,17 @@ class GroupRanks(Ranks):
         reports = self.gather(report)
         if error is not None:
             return error
+        if not any(reports):
+            return RuntimeError(_CROSSED)
         rank, (number, message) = next((rank, report) for rank, report in enumerate(reports) if report)
         kind = _ERROR_TYPES[number]
         return _STAND_INS.get(kind, kind)(f"On rank {rank}: {message}")
 
     def _disagreement(self, action: str) -> Exception:
         actions = self.gather(action or "in another call of torch_tpu_embed")
-        other = next(rank for rank, theirs in enumerate(actions) if theirs != actions[0])
+        other = next((rank for rank, theirs in enumerate(actions) if theirs != actions[0]), None)
+        if other is None:
+            return RuntimeError(_CROSSED)
         return RuntimeError(
             f"The ranks are out of step: rank 0 is {actions[0]}, but rank {other} is {actions[other]}. Every rank "
             "must use its tables in the same order, so do not loop over a set of them, and run backward through "
