@@ -99,6 +99,13 @@ def named_arguments(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapp
     return {formal.name: given[formal.name] for formal in formals}
 
 
+def call_with_names(op: torch._ops.OpOverload, arguments: Mapping[str, Any]) -> Any:
+    """Call an operator with what `named_arguments` gives, or with those of another overload in the same order."""
+    keywords = {formal.name for formal in op._schema.arguments if formal.kwarg_only}
+    positional = [value for key, value in arguments.items() if key not in keywords]
+    return op(*positional, **{key: value for key, value in arguments.items() if key in keywords})
+
+
 def all_nodes(module: nn.Module) -> Iterator[fx.Node]:
     """The nodes of a graph and of the graphs nested in it, such as the body of a `no_grad` block."""
     for part in module.modules():

@@ -118,6 +118,19 @@ def divide_integers(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _native()._xla_user_computation("xla::_op_divide", [a, b], division)[0]
 
 
+def reduce_rows(target: torch.Tensor, index: torch.Tensor, rows: torch.Tensor, reduce: str) -> torch.Tensor:
+    """XLA's own scatter of `rows` into `target`, which combines them by "amax", "amin" or "prod"."""
+    builder = _torch_xla().core.xla_builder
+    combine = {"amax": builder.Op.max, "amin": builder.Op.min, "prod": operator.mul}[reduce]
+
+    def scatter(target: Any, index: Any, rows: Any) -> Any:
+        combiner = builder.create_computation(reduce, combine, [target.shape().as_scalar()] * 2)
+        return target.scatter(index, rows, combiner, tuple(range(1, target.shape().rank)), (0,), (0,), 1)
+
+    computation = builder.create_computation(reduce, scatter, builder.tensor_shape([target, index, rows]))
+    return _native()._xla_user_computation(f"xla::_op_{reduce}_rows", [target, index, rows], computation)[0]
+
+
 def stablehlo_of(lowered: Lowered) -> bytes:
     """The same program, with the same parameters, as portable StableHLO bytecode."""
     return _torch_xla().core.xla_model.get_stablehlo_bytecode(lowered.results)

@@ -1,5 +1,6 @@
 """Ordinary functions of a masked selection under `shape_checked`, against eager PyTorch."""
 
+import itertools
 import math
 
 import pytest
@@ -12,6 +13,8 @@ from torch.utils import _pytree as pytree
 from tests.support.devices import sync
 from tests.xla_utils.support import xla_activity
 from xla_utils import ShapeMismatchError, shape_checked
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 ROWS = 8
 
@@ -50,6 +53,39 @@ def filled(x, w, y, m):
     rows[:, 1:] = 0.5
     out[m] = w[None, :1]
     return rows, out, x[m].fill_(w[0, 0])
+
+
+def masked_scatters(x, w, y, m):
+    rows = x[m] * 2
+    rows.masked_scatter_(rows > 0, x[m].exp())
+    return (
+        rows,
+        x.masked_scatter(m[:, None], x[m] @ w),
+        torch.masked_scatter(w, w > 0, x),
+        x[m].masked_scatter(w[0] > 0, x),
+    )
+
+
+def scatters(x, w, y, m):
+    """The first has an index of its target's shape, for which torch-xla would drop the target on a TPU."""
+    places = torch.arange(ROWS, device=x.device) * 3 % ROWS
+    return (
+        x[:, 0].scatter(0, places[m], x[m, 1]),
+        x[:, 0].clone().scatter_(0, places[m], x[m, 2]),
+        x[m].scatter(1, y[m, None], x[m, :1]),
+        x[m].scatter_add(1, y[m, None].expand(-1, 2), x[m, 2:]),
+        torch.cat([x[m], w]).scatter(1, y[None, :1], 5.0),
+        w.detach().scatter(0, y[m, None], 3.0, reduce="multiply"),
+    )
+
+
+def reducing_scatters(x, w, y, m):
+    """Rounding makes ties and zeros, whose gradients are special."""
+    x, w = (value + (value.round() - value).detach() for value in (x, w))
+    options = itertools.product(["sum", "prod", "mean", "amax", "amin"], [True, False])
+    index = y[m, None].expand(-1, 4)
+    results = [w.scatter_reduce(0, index, x[m], reduce, include_self=with_self) for reduce, with_self in options]
+    return *results, w.index_reduce(0, y[m], x[m], "amax", include_self=False)
 
 
 # Each takes x [8, 4] and w [4, 4], which have gradients, classes y [8] and a mask m [8].
@@ -111,10 +147,32 @@ MORE = {
     "odd dims": lambda x, w, y, m: (x[m, :1].squeeze(axis=1), (x[m] > 0).any(dim=()), x[m, :0].flatten()),
     "index of rank 0": lambda x, w, y, m: torch.cat([x[m], w]).index_select(0, y[0]),
     "logsumexp of integers": lambda x, w, y, m: (x[m] * 2, y[m].logsumexp(0)),
+    "cross with one row": lambda x, w, y, m: (
+        torch.linalg.cross(x[m, :3], w[:1, :3]),
+        torch.linalg.cross(w[:1, 1:], x[m, 1:]),
+        torch.linalg.vecdot(x[m], w[:1]),
+    ),
+    "masked_scatter": masked_scatters,
+    "gathers": lambda x, w, y, m: (
+        x.gather(1, y[m, None]),
+        x[m].gather(-1, y[m, None].expand(-1, 6)),
+        torch.cat([x[m], w]).gather(0, y.view(4, 2)),
+        torch.cat([x[m], w]).gather(1, y.view(2, 4)),
+    ),
+    "scatters": scatters,
+    "scatter_reduce": reducing_scatters,
+    "extremes of rows": lambda x, w, y, m: (
+        *x[m].sort(1),
+        *x[m].max(1),
+        *x[m].min(1, True),
+        *torch.cat([x[m], w]).max(0),
+    ),
     "cat with nothing": lambda x, w, y, m: torch.cat([x.new_empty(0), x[m]]),
 }
 FUNCTIONS = COMMON | MORE
 SAMPLED = ("cross_entropy", "bce", "normalize", "index_add", "assignment")
+# Their results or gradients come from lowerings of our own, which only XLA runs.
+LOWERED = ("cross with one row", "masked_scatter", "gathers", "scatters", "scatter_reduce", "extremes of rows")
 
 
 def masks():
@@ -173,6 +231,14 @@ def test_twenty_masks_stay_on_the_device_and_stop_compiling(name):
     with xla_activity() as later:
         check_masks(FUNCTIONS[name], "xla", all_masks[2:])
     assert (first.fallbacks, later.fallbacks, later.compiles) == ([], [], 0)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", LOWERED)
+def test_lowerings_match_eager_with_some_rows_and_with_none(name):
+    with xla_activity() as activity:
+        check_masks(FUNCTIONS[name], "xla", masks()[1:3])
+    assert activity.fallbacks == []
 
 
 @pytest.mark.xla
@@ -238,6 +304,10 @@ def test_batch_norm_trains_on_the_true_rows_alone(device):
         (lambda x: x[x > 0].view(-1, 2), ShapeMismatchError, "different size"),
         (lambda x: x[x > 0].view(2), ShapeMismatchError, "different size"),
         (lambda x: x.index_add(0, x[x > 1].long() * 0, x[x > 0]), ShapeMismatchError, "different size"),
+        (lambda x: x.scatter(0, x[x > 0].long() * 0, x[x > 1]), ShapeMismatchError, "different size"),
+        (lambda x: x[x > 1, None].gather(1, x[x > 0, None].long() * 0), ShapeMismatchError, "different size"),
+        (lambda x: x.masked_scatter(x > 0, x[x > 1]), ShapeMismatchError, "selects 3 elements, but its source has 2"),
+        (lambda x: x[x > 1].scatter(0, x[x > 1].long() - 1, 0.0), IndexError, "1 of the indices are out of range"),
         (lambda x: x.clone().__setitem__(x > 0, x[x > 1]), ShapeMismatchError, "different size"),
         (lambda x: F.cross_entropy(x[x > 0, None], x[x > 0].long()), IndexError, "3 of the indices are out of range"),
         (lambda x: x.index_add(0, x[x > 0].long(), x[x > 0]), IndexError, "1 of the indices are out of range"),

@@ -16,6 +16,7 @@ from xla_utils._export.program import Code, Input, Program
 from xla_utils._export.tracer import Tracer
 from xla_utils._fixed_sizes import warn_of_other_sizes
 from xla_utils._graph import retarget
+from xla_utils._lowerings.operators import LOWERINGS
 from xla_utils._prune.prune import check_input, label_of
 from xla_utils._rebuilt import copy_weights
 
@@ -123,9 +124,10 @@ def _on_host(pruned: fx.GraphModule) -> fx.GraphModule:
 def _functionalize(module: fx.GraphModule, examples: list[torch.Tensor]) -> ExportedProgram:
     """The graph in core ATen operators, with static shapes and no side effects."""
     decompositions = torch.export.default_decompositions()
-    # Their decompositions would let a negative index wrap, where these raise.
-    for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
-        decompositions.pop(op, None)
+    # A decomposition may round otherwise than its operator, or let a negative index wrap where the operator raises.
+    for packet in (getattr(torch.ops.aten, name) for name in ("index_add", *LOWERINGS)):
+        for overload in packet.overloads():
+            decompositions.pop(getattr(packet, overload), None)
     with torch.no_grad():
         with _TrueStateShapes():
             program = torch.export.export(module, tuple(examples), strict=False)

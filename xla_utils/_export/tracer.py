@@ -9,9 +9,8 @@ from torch.export.graph_signature import OutputKind
 
 from xla_utils import _xla
 from xla_utils._export.lowerings import LOWERINGS
-from xla_utils._graph import argument, named_arguments, op_name, retarget
-
-aten = torch.ops.aten
+from xla_utils._graph import named_arguments, op_name, retarget
+from xla_utils._lowerings.operators import integer_divisor, run_aten
 
 
 class Tracer(fx.Interpreter):
@@ -34,8 +33,7 @@ class Tracer(fx.Interpreter):
         retarget(node, self._device)
         name = op_name(node)
         if isinstance(node.target, torch._ops.OpOverload) and name:
-            value, dtype = self._run_aten(node, node.target, name), _dtype_of(node)
-            return value.to(dtype) if dtype and isinstance(value, torch.Tensor) else value
+            return self._run_aten(node, node.target, name)
         reads = _xla.host_reads()
         value = super().run_node(node)
         if node.op == "call_function" and name != "getitem" and _xla.host_reads() != reads:
@@ -54,15 +52,9 @@ class Tracer(fx.Interpreter):
         if name == "_assert_async":
             return self._require(arguments["self"] != 0, arguments.get("assert_msg", "an assert failed"))
         self._check_indices(node, name, arguments)
-        if name in LOWERINGS and (value := LOWERINGS[name](**arguments)) is not NotImplemented:
-            return value
-        if op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default):
-            _spell_out_dims(node, arguments["self"].dim())
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        dtype = _dtype_of(node)
-        if (torch.Tag.pointwise in op.tags or name == "mean") and dtype and dtype != torch.bool:
-            return op(*_promoted(op, args, dtype, self._device), **kwargs)
-        return op(*args, **kwargs)
+        if (divisor := integer_divisor(op, arguments, _dtype_of(node))) is not None:
+            self._require(divisor != 0, f"ZeroDivisionError: {node.name} divides integers by 0")
+        return LOWERINGS[name](**arguments) if name in LOWERINGS else run_aten(op, arguments, _dtype_of(node))
 
     def _check_indices(self, node: fx.Node, name: str, arguments: dict[str, Any]) -> None:
         """XLA would read some other row for an index that is out of range, or skip the write."""
@@ -77,6 +69,10 @@ class Tracer(fx.Interpreter):
         elif isinstance(arguments.get("index"), torch.Tensor) and "dim" in arguments and arguments["self"].dim():
             size = arguments["self"].shape[arguments["dim"]]
             self._require_in_range(node, arguments["index"], -size if name == "index_fill" else 0, size)
+        elif name == "masked_scatter":
+            mask, size = torch.broadcast_tensors(arguments["mask"], arguments["self"])[0], arguments["source"].numel()
+            message = f"the mask of {node.name} selects more elements than its source has, {size}"
+            self._require(mask.flatten().long().sum(0) <= size, message)
         elif name == "repeat_interleave":
             repeats, total = arguments["repeats"], arguments["output_size"]
             message = f"the repeats of {node.name} must not be negative, and must sum to {total}"
@@ -104,25 +100,3 @@ class Tracer(fx.Interpreter):
 def _dtype_of(node: fx.Node) -> torch.dtype | None:
     """The dtype that PyTorch gives a node's value. torch-xla promotes by other rules."""
     return getattr(node.meta.get("val"), "dtype", None)
-
-
-def _promoted(op: torch._ops.OpOverload, args: Sequence[Any], dtype: torch.dtype, device: torch.device) -> list[Any]:
-    """Operands of one dtype. torch-xla would compute `ids.clamp(0.5)` in integers, and `1.0 - ids` in float64."""
-    for value in args:
-        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
-            dtype = torch.promote_types(dtype, value.dtype)
-
-    def promote(formal: torch.Argument, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value if formal.name in ("condition", "mask") else value.to(dtype)
-        is_number_for_tensor = formal.name == "self" and isinstance(formal.type, torch.TensorType)
-        return torch.full((), value, dtype=dtype, device=device) if is_number_for_tensor else value
-
-    return list(map(promote, op._schema.arguments, args))
-
-
-def _spell_out_dims(node: fx.Node, rank: int) -> None:
-    """To PyTorch an empty list of dims means all of them; to torch-xla it means none."""
-    if not argument(node, 1, "dim"):
-        node.args = (node.args[0], list(range(rank)), *node.args[2:])
-        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "dim"}

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 
 from xla_utils import _xla
 from xla_utils._shapes import selection, writes
-from xla_utils._shapes.functions import call_padded
-from xla_utils._shapes.padded import Check, Padded, pending_checks, refuse
+from xla_utils._shapes.functions import call_padded, call_unpadded
+from xla_utils._shapes.padded import Check, Padded, overwrite, pending_checks, refuse
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -86,7 +86,15 @@ class _Padding(TorchFunctionMode):
             return selection.getitem(*args)
         if name == "__setitem__" and _has_mask(args[1]):
             return writes.assign_through_mask(*args)
-        return call_padded(name, func, args, kwargs) if padded else func(*args, **kwargs)
+        if name in ("masked_scatter", "masked_scatter_"):
+            return _masked_scatter(name, *args, **kwargs)
+        return call_padded(name, func, args, kwargs) if padded else call_unpadded(name, func, args, kwargs)
+
+
+def _masked_scatter(name: str, input: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """It reads as many elements as the mask selects, so it needs a rule even if no operand is padded."""
+    result = writes.masked_scatter(input, mask, source)
+    return overwrite(name, input, result) if name.endswith("_") else result
 
 
 def _in_custom_function() -> bool:

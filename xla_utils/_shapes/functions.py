@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from xla_utils._lowerings import reductions
 from xla_utils._shapes import selection
+from xla_utils._shapes.arithmetic import as_in_eager
 from xla_utils._shapes.padded import Check, Padded, align, defer, mark_aliased, overwrite, refuse, rows_of
 from xla_utils._shapes.replay import call_traced
 from xla_utils._shapes.rules import elementwise
@@ -18,9 +20,15 @@ Function = Callable[..., Any]
 # Python's operators, where PyTorch knows them by other names.
 _OPERATORS = frozenset(
     {"radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "floordiv", "rfloordiv", "mod", "rmod", "rpow"}
-    | {"and", "or", "xor", "invert"}
+    | {"and", "or", "xor", "invert", "lshift", "rshift", "rlshift", "rrshift"}
 )
-_NOT_ELEMENTWISE = frozenset({"equal", "frexp", "max", "min", "positive", "conj_physical", "elu", "selu", "celu"})
+# Elementwise, though PyTorch has not tagged them so.
+_UNTAGGED = frozenset(
+    {"divide", "floor_divide", "multiply", "subtract", "greater", "greater_equal", "less", "less_equal", "not_equal"}
+    | {"hardswish", "special_logit", "_threshold"}
+)
+_NOT_ELEMENTWISE = frozenset({"equal", "frexp", "max", "min", "positive", "conj_physical"})
+_REDUCTIONS = reductions.NAMES | {"max", "min"}
 _PROPERTIES = frozenset(
     {"dtype", "device", "layout", "ndim", "dim", "ndimension", "requires_grad", "element_size"}
     | {"is_floating_point", "is_complex", "is_nested", "is_sparse", "is_cpu", "is_cuda", "is_xla", "is_meta"}
@@ -40,18 +48,34 @@ def call_padded(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[s
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](name, func, *args, **kwargs)
     # Arithmetic is not traced, since each new value of a Python number would be traced again.
-    plain = name.strip("_") if name.startswith("__") else name
+    plain = _plain_name(name)
+    eager = as_in_eager(func, [value.count for value in (*args, *kwargs.values()) if isinstance(value, Padded)])
     if _is_elementwise(plain) and not kwargs.get("inplace"):
-        return elementwise(plain, func, args, kwargs)
-    if name.endswith("_") and isinstance(args[0], Padded) and _is_elementwise(name[:-1]):
-        result = elementwise(name, lambda first, *rest, **named: func(first.clone(), *rest, **named), args, kwargs)
+        return elementwise(plain, eager, args, kwargs)
+    if _is_elementwise_in_place(plain) and isinstance(args[0], Padded):
+        result = elementwise(name, lambda first, *rest, **named: eager(first.clone(), *rest, **named), args, kwargs)
         return overwrite(name, args[0], result)
     return call_traced(name, func, args, kwargs)
 
 
+def call_unpadded(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Arithmetic and reductions give the same before a selection as after it. All else is left to the device."""
+    plain = _plain_name(name)
+    is_arithmetic = _is_elementwise(plain) or _is_elementwise_in_place(plain) or plain in _REDUCTIONS
+    return (as_in_eager(func) if is_arithmetic and kwargs.get("out") is None else func)(*args, **kwargs)
+
+
+def _plain_name(name: str) -> str:
+    return name.strip("_") if name.startswith("__") else name
+
+
+def _is_elementwise_in_place(name: str) -> bool:
+    return (name.endswith("_") and _is_elementwise(name[:-1])) or (name.startswith("i") and name[1:] in _OPERATORS)
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_elementwise(name: str) -> bool:
-    if name in _OPERATORS:
+    if name in _OPERATORS or name in _UNTAGGED:
         return True
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket) or name in _NOT_ELEMENTWISE or name.endswith("_"):

@@ -11,9 +11,8 @@ from xla_utils._shapes.rules import Call, Rule, element_count, mean
 
 
 def _reduce(call: Call, padding: float) -> Any:
-    """Reduce with `padding` that changes nothing. Given an empty list of dims, torch-xla would reduce nothing."""
-    spelt_out = {"dim": call.dims()} if call.arguments.get("dim") == [] else {}
-    return call.run(call.input.filled(padding), **spelt_out)
+    """Reduce with `padding` that changes nothing."""
+    return call.run(call.input.filled(padding))
 
 
 def _with_padding(padding: float) -> Rule:

@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from xla_utils._graph import named_arguments
-from xla_utils._shapes import reductions, rules, selection, writes
+from xla_utils._shapes import indexing, reductions, rules, selection, writes
 from xla_utils._shapes.padded import (
     Check,
     Padded,
@@ -26,7 +26,7 @@ from xla_utils._shapes.padded import (
 from xla_utils._shapes.rules import Call, Size
 from xla_utils._shapes.tracing import Trace, Untraceable, trace_call
 
-_RULES = {**rules.RULES, **reductions.RULES, **writes.RULES}
+_RULES = {**rules.RULES, **reductions.RULES, **writes.RULES, **indexing.RULES}
 _SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **{function: function for function in (operator.add, operator.sub, operator.mul, operator.truediv)},
     operator.floordiv: selection.divide,
@@ -107,13 +107,14 @@ class _Replayer(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": self._device}
-        if not any(isinstance(leaf, Padded | Size) for leaf in pytree.tree_leaves((args, kwargs))):
-            return op(*args, **kwargs)
+        is_static = not any(isinstance(leaf, Padded | Size) for leaf in pytree.tree_leaves((args, kwargs)))
         if not isinstance(op, torch._ops.OpOverload):
-            return self._size_arithmetic(op, args)
+            return op(*args, **kwargs) if is_static else self._size_arithmetic(op, args)
         if op is torch.ops.aten.sym_size.int and args[1] != 0:
             return rows_of(args[0]).size(args[1])
         call = Call(op, named_arguments(op, args, kwargs), node.meta.get("val"), self._device)
+        if is_static:
+            return call.run(call.input)
         if any(_moves_count(example) for example in pytree.tree_leaves(call.example)):
             refuse(call.name, "when it moves a size that depends on data from the first dimension")
         return self._run(call, args, kwargs)

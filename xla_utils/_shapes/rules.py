@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
+from xla_utils._graph import call_with_names
+from xla_utils._lowerings.operators import run_aten
 from xla_utils._shapes import selection
 from xla_utils._shapes.padded import (
     Check,
@@ -24,7 +26,6 @@ from xla_utils._shapes.padded import (
     refuse,
     rows_of,
 )
-from xla_utils._unary.compose import elu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,22 +65,10 @@ class Call:
 
     def run(self, input: Any, /, **changes: Any) -> Any:
         """Run the operator itself, with another first argument and `changes` to the rest."""
-        if self.name in ("cumsum", "cumprod"):  # torch-xla would keep booleans and narrow integers in their type
-            input = input.to(self.example.dtype)
-            if self.name == "cumprod" and input.dtype == torch.int64:
-                return _running_product(input, self.arguments["dim"])
-        _, *others = {**self.arguments, **changes}.items()
-        keywords = {formal.name for formal in self.op._schema.arguments if formal.kwarg_only}
-        positional = [value for key, value in others if key not in keywords]
-        return self.op(input, *positional, **{key: value for key, value in others if key in keywords})
-
-
-def _running_product(values: torch.Tensor, dim: int) -> torch.Tensor:
-    """`cumprod` in steps that double, since torch-xla runs that of int64 on the host."""
-    values, step = values.movedim(dim, 0), 1
-    while step < len(values):
-        values, step = torch.cat([values[:step], values[step:] * values[:-step]]), 2 * step
-    return values.movedim(0, dim)
+        arguments = {**self.arguments, **changes, next(iter(self.arguments)): input}
+        if self.device.type != "xla":
+            return call_with_names(self.op, arguments)
+        return run_aten(self.op, arguments, getattr(self.example, "dtype", None))
 
 
 Rule = Callable[[Call], Any]
@@ -87,9 +76,11 @@ Rule = Callable[[Call], Any]
 _DIM_ARGUMENTS = ("dim", "dims", "dimension", "dim0", "dim1", "dim2")
 # Their dimension counts in their result, or is the only one that they do not work along.
 _OTHER_USES_OF_DIM = frozenset({"unsqueeze", "stack", "diag_embed", "permute", "renorm", "_weight_norm_interface"})
-# These run by a rule of their own or by their decomposition. torch-xla scales dropout by 1 / p, has a wrong derivative
-# of elu, runs that of glu on the host, and takes no weight with rows in prelu.
-_NOT_RUN_DIRECTLY = frozenset({"native_dropout", "elu", "celu", "glu", "_prelu_kernel"})
+# These run by a rule of their own or by their decomposition. torch-xla scales dropout by 1 / p, runs the derivative
+# of glu on the host, and takes no weight with rows in prelu.
+_NOT_RUN_DIRECTLY = frozenset({"native_dropout", "glu", "_prelu_kernel"})
+# Their index may have fewer rows than their other operands, so their own rules serve along every dimension.
+BY_ELEMENT = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce"})
 # Elementwise, though PyTorch has not tagged them so.
 _ELEMENTWISE = frozenset(
     {"_to_copy", "copy", "fill", "floor_divide", "masked_fill", "hardswish", "leaky_relu"}
@@ -100,7 +91,7 @@ _ELEMENTWISE = frozenset(
 
 def general_rule(call: Call) -> Rule | None:
     """The rule that an operator's tags or schema call for, whatever its name."""
-    if call.name in _NOT_RUN_DIRECTLY:
+    if call.name in _NOT_RUN_DIRECTLY or call.name in BY_ELEMENT:
         return None
     if (torch.Tag.pointwise in call.op.tags or call.name in _ELEMENTWISE) and call.name != "equal":
         return _elementwise
@@ -194,6 +185,9 @@ def _along_other_dims(call: Call) -> Any:
     rank = rows_of(pytree.tree_leaves(call.input)[0]).dim()
 
     def has_rows(value: Any) -> bool:
+        """A lone row is broadcast. If the operator could not do that, its trace would have failed."""
+        if isinstance(value, torch.Tensor) and not isinstance(value, Padded) and value.shape[:1] == (1,):
+            return False
         return all(isinstance(leaf, torch.Tensor) and rows_of(leaf).dim() == rank for leaf in pytree.tree_leaves(value))
 
     return _each_row(call, [key for key, value in call.arguments.items() if value != [] and has_rows(value)])
@@ -243,12 +237,6 @@ def _index(call: Call) -> Any:
 def _index_select(call: Call) -> Any:
     index = call.arguments["index"]
     return selection.take(call.input, [index if rows_of(index).dim() else index[None]], allow_negative=False)
-
-
-def _gather(call: Call) -> Any:
-    source, index = as_padded(call.input), call.arguments["index"]
-    rows = source.rows.gather(0, selection.checked_index(index, source.count, source.rows, False).long())
-    return index.with_rows(rows) if isinstance(index, Padded) else rows
 
 
 def _view(call: Call) -> Padded:
@@ -310,12 +298,6 @@ def _factory(call: Call) -> torch.Tensor:
     return Padded.of(rows, first.count) if first else rows
 
 
-def _elu(call: Call) -> Padded:
-    x, alpha = call.input.filled(0), call.arguments["alpha"]
-    input_scale = 1 / alpha if call.name == "celu" else call.arguments["input_scale"]
-    return call.input.with_rows(call.arguments.get("scale", 1) * elu(x, alpha, input_scale))
-
-
 def _loss(call: Call) -> Any:
     """The decomposition of this elementwise loss has no gradient at 0 and 1, where the operator has one."""
     operands = {key: value for key, value in call.arguments.items() if key != "reduction"}
@@ -345,7 +327,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["mm", "mv"], _layer("self")),
     **dict.fromkeys(["convolution", "native_group_norm"], _layer("input")),
     **dict.fromkeys(["max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"], _layer("self", rank=3)),
-    **dict.fromkeys(["elu", "celu"], _elu),
     "addmm": _addmm,
     "binary_cross_entropy": _loss,
     "bmm": _layer("self", "mat2"),
@@ -353,7 +334,6 @@ RULES: dict[str, Rule] = {
     "constant_pad_nd": _pad,
     "embedding": _embedding,
     "expand": _expand,
-    "gather": _gather,
     "index": _index,
     "index_select": _index_select,
     "native_layer_norm": _layer_norm,

@@ -26,11 +26,11 @@ def compact(keep: torch.Tensor) -> Padded:
     bound = len(keep)
     flags = keep.to(torch.int32)
     slots = torch.where(keep, flags.cumsum(0, dtype=torch.int32) - 1, bound)  # the rest share a spare slot
-    order = flags.new_zeros(bound + 1).scatter(0, slots.long(), positions(keep))
+    order = flags.new_zeros(bound + 1).index_copy(0, slots.long(), positions(keep))
     return Padded.of(order[:bound].long(), flags.sum(0, dtype=torch.int32))
 
 
-def gather(rows: torch.Tensor, order: Padded) -> Padded:
+def reorder(rows: torch.Tensor, order: Padded) -> Padded:
     return order.with_rows(rows.index_select(0, order.rows))
 
 
@@ -92,7 +92,7 @@ def _select_rows(source: torch.Tensor, mask: torch.Tensor) -> Padded:
         require_same_count("mask indexing", as_padded(source), as_padded(mask))
     values = flatten(source, flags.dim()).rows
     keep = flatten(mask).filled(False)[: len(values)]
-    return gather(values, compact(keep.to(values.device)))
+    return reorder(values, compact(keep.to(values.device)))
 
 
 def unique(
@@ -111,16 +111,16 @@ def unique(
     differs = torch.cat([values.new_ones(1, dtype=torch.bool), values[1:] != values[:-1]])
     is_first = differs & flat.live()
     starts = compact(is_first)
-    results: list[torch.Tensor] = [gather(values, starts)]
+    results: list[torch.Tensor] = [reorder(values, starts)]
     if values.requires_grad:
         values.register_hook(_refuse_gradient)
 
     groups = (is_first.to(torch.int32).cumsum(0, dtype=torch.int32) - 1).clamp(min=0).long()
     if return_inverse:
-        inverse = torch.zeros_like(groups).scatter(0, order.rows, groups)[: source.numel()].reshape(source.shape)
+        inverse = torch.zeros_like(groups).index_copy(0, order.rows, groups)[: source.numel()].reshape(source.shape)
         results.append(input.with_rows(inverse) if isinstance(input, Padded) else inverse)
     if return_counts:
-        results.append(starts.with_rows(torch.zeros_like(groups).scatter_add(0, groups, flat.live().long())))
+        results.append(starts.with_rows(torch.zeros_like(groups).index_add(0, groups, flat.live().long())))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -143,8 +143,8 @@ def sort(input: Padded, dim: int = -1, descending: bool = False, *, stable: bool
     is_live = order < input.count
     ranks = is_live.to(torch.int32).cumsum(0, dtype=torch.int32)
     slots = torch.where(is_live, ranks - 1, input.count + positions(order) - ranks)
-    indices = input.with_rows(torch.zeros_like(order).scatter(0, slots.long(), order))
-    return torch.return_types.sort((gather(input.rows, indices), indices))
+    indices = input.with_rows(torch.zeros_like(order).index_copy(0, slots.long(), order))
+    return torch.return_types.sort((reorder(input.rows, indices), indices))
 
 
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Padded:
@@ -155,7 +155,7 @@ def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Padded:
         parts = align("cat", tensors)
         return parts[0].with_rows(torch.cat([part.rows for part in parts], dim))
     keep = torch.cat([part.live().reshape(-1) for part in parts])
-    return gather(torch.cat([part.rows for part in parts]), compact(keep))
+    return reorder(torch.cat([part.rows for part in parts]), compact(keep))
 
 
 def is_mask(value: object) -> bool:

@@ -156,11 +156,21 @@ def _record(function: Callable[..., Any], tensors: list[torch.Tensor]) -> Trace:
         for result in results
     ]
     identities = [next((i for i, tensor in enumerate(tensors) if tensor is result), None) for result in results]
-    graph = make_fx(lambda *inputs: pytree.tree_leaves(function(*inputs)))(*tensors)
+    graph = make_fx(lambda *inputs: pytree.tree_leaves(function(*inputs)), _DECOMPOSITIONS)(*tensors)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in graph.graph.nodes):
         graph = make_fx(torch.func.functionalize(graph))(*tensors)
     graph.graph.eliminate_dead_code()
     return Trace(graph, structure, [], [], aliases, identities)
+
+
+def _true_divide(a: Any, b: Any) -> Any:
+    """With symbolic sizes, PyTorch traces the quotient of two integer tensors of one dtype as that dtype."""
+    dtype = torch.result_type(a, b)
+    is_exact = isinstance(a, torch.Tensor) and not dtype.is_floating_point and not dtype.is_complex
+    return a.to(torch.get_default_dtype()) / b if is_exact else NotImplemented
+
+
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {torch.ops.aten.div.Tensor: _true_divide}
 
 
 @contextlib.contextmanager

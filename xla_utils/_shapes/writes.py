@@ -1,11 +1,23 @@
 """Writing padded values into a tensor, through a mask or through indices."""
 
+import operator
 from typing import Any
 
 import torch
 
+from xla_utils._lowerings import indexing
 from xla_utils._shapes import selection
-from xla_utils._shapes.padded import Padded, align, as_padded, overwrite, refuse, rows_of
+from xla_utils._shapes.padded import (
+    Check,
+    Padded,
+    ShapeMismatchError,
+    align,
+    as_padded,
+    defer,
+    overwrite,
+    refuse,
+    rows_of,
+)
 from xla_utils._shapes.rules import Call, Rule, elementwise
 
 
@@ -49,10 +61,29 @@ def _spread_out(value: Any, flags: torch.Tensor, tail: torch.Size, like: torch.T
     return source.rows.to(like).index_select(0, order).expand(-1, *tail).reshape(like.shape)
 
 
-def _with_spare_row(target: torch.Tensor, at_least: int = 0) -> tuple[Padded, torch.Tensor]:
-    """The target, and its rows followed by one that padding is written to, or more to have `at_least` in all."""
+def masked_scatter(input: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Any of the three may be padded. `source` needs at least as many elements as the mask selects."""
+
+    def error(needed: int, given: int) -> Exception:
+        return ShapeMismatchError(f"the mask of masked_scatter selects {needed} elements, but its source has {given}")
+
+    dtypes = [rows_of(tensor).dtype for tensor in (input, mask, source)]
+    if dtypes[1:] != [torch.bool, dtypes[0]]:
+        raise RuntimeError(f"masked_scatter needs a bool mask and a source of its input's dtype, got {dtypes}")
+    if isinstance(input, Padded) or isinstance(mask, Padded):
+        input, mask = elementwise("masked_scatter", torch.broadcast_tensors, (input, mask), {})
+    else:
+        input, mask = torch.broadcast_tensors(input, mask)
+    flags, values = mask.filled(False) if isinstance(mask, Padded) else mask, selection.flatten(source)
+    defer(Check([flags.sum(dtype=torch.int32), values.count], error, operator.le))
+    rows = indexing.masked_scatter(rows_of(input), flags, values.rows)
+    return input.with_rows(rows) if isinstance(input, Padded) else rows
+
+
+def _with_spare_row(target: torch.Tensor) -> tuple[Padded, torch.Tensor]:
+    """The target, and its rows followed by one that padding is written to."""
     padded = as_padded(target)
-    spare = padded.rows.new_ones(max(at_least - len(padded.rows), 1), *padded.rows.shape[1:])
+    spare = padded.rows.new_ones(1, *padded.rows.shape[1:])
     return padded, torch.cat([padded.rows, spare])
 
 
@@ -66,14 +97,13 @@ def _destinations(index: Padded, target: Padded, allow_negative: bool) -> torch.
     return index.with_rows(checked).filled(len(target.rows))
 
 
-def _scatter(call: Call) -> torch.Tensor:
+def _write_rows(call: Call) -> torch.Tensor:
     """The operators that write row `i` of a source, or a number, where row `i` of an index says."""
-    sources = [key for key in ("src", "source") if key in call.arguments]
+    sources = ["source"] if "source" in call.arguments else []
     if not rows_of(call.arguments["index"]).dim():
         refuse(call.name, "with an index of rank 0")
     index, *values = align(call.name, [call.arguments[key] for key in ("index", *sources)])
-    # torch-xla cannot scatter a number through an index that is longer than the target, as these do or their gradients.
-    target, rows = _with_spare_row(call.input, len(index.rows) if call.name in ("scatter", "scatter_reduce") else 0)
+    target, rows = _with_spare_row(call.input)
     destinations = _destinations(index, target, call.name == "index_fill")
     changes = {key: value.filled(1) for key, value in zip(sources, values)}
     return _without_spare_row(call.input, call.run(rows, index=destinations, **changes))
@@ -106,7 +136,7 @@ def _copy_into(call: Call) -> torch.Tensor:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce"], _scatter),
+    **dict.fromkeys(["index_add", "index_copy", "index_fill", "index_reduce"], _write_rows),
     "copy_": _copy_into,
     "index_put": _index_put,
 }

@@ -9,18 +9,13 @@ import torch.nn.functional as F
 
 from xla_utils import _xla
 from xla_utils._graph import graph_function
+from xla_utils._lowerings.arithmetic import elu
 
 Unary = Callable[[torch.Tensor], torch.Tensor]
 
 
-def elu(x: torch.Tensor, alpha: float = 1.0, input_scale: float = 1.0) -> torch.Tensor:
-    """Written out, because torch-xla's derivative of `F.elu` is wrong below zero."""
-    below = x.clamp(max=0)
-    return torch.where(x > 0, x, alpha * torch.expm1(below if input_scale == 1 else below * input_scale))
-
-
 def _selu(x: torch.Tensor) -> torch.Tensor:
-    return 1.0507009873554805 * elu(x, alpha=1.6732632423543772)
+    return elu(x, alpha=1.6732632423543772, scale=1.0507009873554805)
 
 
 OPS: dict[str, Unary] = {
