@@ -14,6 +14,9 @@ from torch.utils import _pytree as pytree
 
 from xla_utils import Config, Fetch, export_stablehlo
 
+# On a TPU torch-xla compares every index with every position for these, and its scatters can lose their input.
+DENSE_ON_A_TPU = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce", "take"})
+
 
 class Function(nn.Module):
     def __init__(self, function):
@@ -68,7 +71,7 @@ def unchanged(module):
 
 @contextlib.contextmanager
 def xla_activity(device="xla"):
-    """Count compiles and host fallbacks in a block. Another device has neither."""
+    """Count compiles and host fallbacks in a block, which must use no `DENSE_ON_A_TPU`. Another device has neither."""
     if device != "xla":
         yield types.SimpleNamespace(compiles=0, fallbacks=[])
         return
@@ -81,6 +84,8 @@ def xla_activity(device="xla"):
     yield activity
     activity.compiles = (metrics.metric_data("CompileTime") or [0])[0]
     activity.fallbacks = metrics.executed_fallback_ops()
+    dense = [name for name in metrics.counter_names() if name.removeprefix("xla::").rstrip("_") in DENSE_ON_A_TPU]
+    assert not dense, f"on a TPU, torch-xla lowers {dense} to dense comparisons"
 
 
 # Every value is 4 x 4. None of these saves a tensor that a later write could spoil, except PURE_SAVING.
