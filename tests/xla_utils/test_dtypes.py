@@ -282,3 +282,27 @@ def test_new_numbers_compile_nothing():
         for scale in (1.5, 2.75, 3.5):
             assert_close(function(x.to("xla"), scale).cpu(), function.__wrapped__(x, scale))
     assert (activity.compiles, activity.fallbacks) == (0, [])
+
+
+def assert_as_in_eager(function, *inputs):
+    results = shape_checked(function)(*(value.to("xla") for value in inputs))
+    assert_close(pytree.tree_map(torch.Tensor.cpu, results), function(*inputs))
+
+
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_a_tensor_that_stands_for_a_number_is_read(is_padded):
+    def function(x, number):
+        ids = x.long()
+        x, ids = (x[x < 9], ids[x < 9]) if is_padded else (x, ids)
+        results = x.clamp(0.1, number), ids.clamp(0.1, max=number), torch.add(x, x, alpha=number)
+        return *results, F.leaky_relu(x, number), torch.addcmul(x, x, x, value=number)
+
+    for number in (0.5, 2.5):
+        assert_as_in_eager(function, torch.tensor([-1.5, 0.25, 3.0]), torch.tensor(number))
+
+
+def test_a_tensor_may_name_a_dimension_but_not_lose_its_gradient():
+    assert_as_in_eager(lambda x: (x.cumsum(torch.tensor(0)), x[0].cumsum(torch.tensor(0))), torch.rand(2, 3))
+    x = torch.ones(2, device="xla", requires_grad=True)
+    with pytest.raises(TypeError, match="clamp"):
+        shape_checked(lambda x: x.clamp(0.1, x.sum()))(x)

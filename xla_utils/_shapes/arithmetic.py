@@ -36,6 +36,13 @@ class _Step(NamedTuple):
     writes: bool
 
 
+class _ReadAsNumber(Exception):
+    """A call takes a tensor for a number, as `x.clamp(0, bound)` does, so a stand-in would give it the wrong one."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
 class _StandIn(NamedTuple):
     dtype: torch.dtype
     rank: int
@@ -68,7 +75,14 @@ def as_in_eager(func: Callable[..., Any], counts: Sequence[torch.Tensor] = ()) -
         device = next((tensor.device for tensor in values if tensor.device.type == "xla"), None)
         if device is None or not all(map(_is_plain, given)):
             return func(*args, **kwargs)
-        steps, result = _record(func, tuple(map(_describe, given)), tuple(kwargs), torch.get_default_dtype())
+        try:
+            steps, result = _record(func, tuple(map(_describe, given)), tuple(kwargs), torch.get_default_dtype())
+        except _ReadAsNumber as read:
+            if values[read.position].requires_grad:  # PyTorch refuses this
+                return func(*args, **kwargs)
+            place = [i for i, value in enumerate(given) if isinstance(value, torch.Tensor)][read.position]
+            given[place] = given[place].item()
+            return call(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
         if not isinstance(result, _Slot):
             return func(*args, **kwargs)
 
@@ -147,6 +161,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = named_arguments(func, args, kwargs or {})
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(slot := self.slot_of(args[0]), _Slot):
+            raise _ReadAsNumber(slot.position)
         plain = _out_of_place(func)
         example = call_with_names(plain, arguments) if plain else None
         result = func(*args, **(kwargs or {}))
