@@ -82,7 +82,7 @@ def as_in_eager(func: Callable[..., Any], counts: Sequence[torch.Tensor] = ()) -
                 return func(*args, **kwargs)
             place = [i for i, value in enumerate(given) if isinstance(value, torch.Tensor)][read.position]
             given[place] = given[place].item()
-            return call(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+            return as_in_eager(func, counts)(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
         if not isinstance(result, _Slot):
             return func(*args, **kwargs)
 
@@ -108,7 +108,8 @@ def _run(step: _Step, arguments: dict[str, Any], counts: Sequence[torch.Tensor])
         target = arguments["self"]
         return target.copy_(_run(step._replace(writes=False), arguments | {"self": target.clone()}, counts))
     if (divisor := integer_divisor(op, arguments, step.dtype)) is not None:
-        sizes = [(divisor == 0).sum(dtype=torch.int32), *counts]
+        zeros = torch.func.debug_unwrap(divisor == 0)  # the check outlives any `vmap` around this call
+        sizes = [zeros.sum(dtype=torch.int32), *counts]
         message = f"ZeroDivisionError: {op.overloadpacket.__name__} divides integers by 0; mask those entries out"
         defer(Check(sizes, lambda *_: RuntimeError(message), lambda *found: 0 in found))
     return run_aten(op, arguments, step.dtype)
@@ -137,7 +138,13 @@ def _record(
     default_dtype: torch.dtype,
 ) -> tuple[list[_Step], Any]:
     """The steps of a call, and its result. The last of `given` are the arguments that `keywords` name."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         values = [
             torch.ones([1] * one.rank, dtype=one.dtype, device="cpu") if isinstance(one, _StandIn) else one.value
             for one in given
