@@ -60,9 +60,18 @@ def call_padded(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[s
 
 def call_unpadded(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Arithmetic and reductions give the same before a selection as after it. All else is left to the device."""
-    plain = _plain_name(name)
-    is_arithmetic = _is_elementwise(plain) or _is_elementwise_in_place(plain) or plain in _REDUCTIONS
-    return (as_in_eager(func) if is_arithmetic and kwargs.get("out") is None else func)(*args, **kwargs)
+    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and func.__module__ != "torch._ops.aten":
+        return func(*args, **kwargs)
+    plain = _plain_name(name.partition(".")[0])  # an overload has a name such as "clamp.default"
+    if (out := kwargs.get("out")) is None:
+        is_arithmetic = _is_elementwise(plain) or _is_elementwise_in_place(plain) or plain in _REDUCTIONS
+        return (as_in_eager(func) if is_arithmetic else func)(*args, **kwargs)
+    if not _is_elementwise(plain) or "." in name or out.device.type != "xla":
+        return func(*args, **kwargs)
+    result = as_in_eager(func)(*args, **{key: value for key, value in kwargs.items() if key != "out"})
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(f"the result of {name} is {result.dtype}, which can't be cast to its out, {out.dtype}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def _plain_name(name: str) -> str:
