@@ -265,12 +265,13 @@ def test_scalars_on_the_host_and_complex_numbers():
     assert_close([result.cpu() for result in shape_checked(function)(x.to("xla"))], function(x))
 
 
-def test_autocast_still_chooses_dtypes():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_still_chooses_dtypes(dtype):
     def function(x):
-        return x.pow(2), x.exp(), x.sum(), x + 1, x.clamp(0, 1)
+        return x.pow(2), x.exp(), x.sum(), x + 1, x.clamp(0, 1), x.prod(), x * 2
 
-    x = torch.rand(4).bfloat16().to("xla")
-    with torch.autocast("xla", torch.bfloat16):
+    x = torch.rand(4).to("xla", dtype)
+    with torch.autocast("xla", dtype):
         assert [y.dtype for y in shape_checked(function)(x)] == [y.dtype for y in function(x)]
 
 
@@ -306,3 +307,51 @@ def test_a_tensor_may_name_a_dimension_but_not_lose_its_gradient():
     x = torch.ones(2, device="xla", requires_grad=True)
     with pytest.raises(TypeError, match="clamp"):
         shape_checked(lambda x: x.clamp(0.1, x.sum()))(x)
+
+
+def test_a_result_shares_no_memory_with_its_operand():
+    assert_as_in_eager(lambda x: (x.cumprod(0).add_(1), (x**1).add_(1), x), torch.tensor([[2, 3]]))
+
+
+def test_function_transforms():
+    """No other test has these dtypes and ranks, so the calls are first recorded inside the transforms."""
+
+    def function(x, ids):
+        slopes = torch.func.grad(lambda x: F.elu(x, 0.75).sum())(x)
+        return slopes, torch.vmap(lambda ids: 7 // ids + ids % 2.5)(ids)
+
+    x, ids = torch.tensor([[[-1.5, 0.5]]]), torch.tensor([[[2], [3]]], dtype=torch.int16)
+    assert_as_in_eager(function, x, ids)
+    with pytest.raises(RuntimeError, match="divides integers by 0"):
+        shape_checked(function)(x.to("xla"), (ids - 2).to("xla"))
+
+
+def test_other_spellings_of_an_operator():
+    """A graph from `torch.export` calls overloads."""
+
+    def function(ids):
+        out = torch.zeros(3, device=ids.device)
+        assert torch.clamp(ids, 0.5, out=out) is out
+        resized = torch.remainder(ids, 1.5, out=out.new_empty(0))
+        return out, resized, torch.ops.aten.clamp.default(ids, 0.5), torch.ops.aten.remainder_.Scalar(ids - 9, 4)
+
+    assert_as_in_eager(function, torch.arange(3))
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        shape_checked(lambda ids: torch.add(ids, 0.5, out=ids))(torch.arange(3, device="xla"))
+
+
+def test_inference_mode_takes_tensors_from_before_it():
+    """torch-xla can make no view of those."""
+    ids = torch.tensor([[2, 3], [4, 5]])
+    moved, function = ids.to("xla"), lambda ids: (ids.cumprod(0), ids.masked_scatter(ids > 3, ids))
+    with torch.inference_mode():
+        assert_close([result.cpu() for result in shape_checked(function)(moved)], function(ids))
+
+
+def test_a_namesake_in_another_namespace_is_left_alone():
+    """It has no kernel for the host, where calls are recorded."""
+    library = torch.library.Library("namesakes", "DEF")
+    library.define("clamp(Tensor x) -> Tensor")
+    library.impl("clamp", lambda x: x + 1, "XLA")
+    op = torch.ops.namesakes.clamp
+    assert shape_checked(lambda x: op.default(op(x)))(torch.zeros(1, device="xla")).tolist() == [2]

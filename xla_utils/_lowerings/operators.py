@@ -21,7 +21,8 @@ def run_aten(op: OpOverload, arguments: dict[str, Any], result: torch.dtype | No
     if is_pointwise(op) and result:
         op, arguments = _with_tensor_first(op), promotion.promoted(name, arguments, result)
     value = _lowered(op, reductions.corrected(name, arguments, result))
-    is_chosen_by_autocast = result == torch.bfloat16 and torch.is_autocast_enabled("xla")
+    is_narrow = result in (torch.float16, torch.bfloat16) and name not in promotion.SCALINGS
+    is_chosen_by_autocast = is_narrow and torch.is_autocast_enabled("xla")
     return value.to(result) if result and isinstance(value, torch.Tensor) and not is_chosen_by_autocast else value
 
 

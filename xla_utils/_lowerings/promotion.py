@@ -13,7 +13,7 @@ _NUMBER_OPERANDS = ("self", "other", "exponent")  # other numbers are options, s
 # XLA has these for booleans. Any other operator gets them as the integers 0 and 1.
 _FOR_BOOLEANS = ("bitwise_", "logical_", "__and__", "__or__", "__xor__", "where", "masked_fill", "clone")
 # PyTorch does not round their factor to 16 bits, so a float16 can be scaled by more than 65504.
-_SCALINGS = ("mul", "div", "floor_divide", "lerp")
+SCALINGS = ("mul", "div", "floor_divide", "lerp")
 
 
 def promoted(name: str, arguments: dict[str, Any], result: torch.dtype) -> dict[str, Any]:
@@ -27,14 +27,14 @@ def promoted(name: str, arguments: dict[str, Any], result: torch.dtype) -> dict[
     working = dtype
     if dtype == torch.bool and not name.startswith(_FOR_BOOLEANS):
         working = torch.uint8
-    elif result == torch.float16 and name in _SCALINGS:
+    elif result == torch.float16 and name in SCALINGS:
         working = torch.float32
 
     def convert(key: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.dim():
                 return value.to(dtype).to(working)
-            return (value if name in _SCALINGS else value.to(dtype)).to(device, working)  # it may be on the host
+            return (value if name in SCALINGS else value.to(dtype)).to(device, working)  # it may be on the host
         number = _number_as(value, working)
         return torch.full((), number, dtype=working, device=device) if key == "self" else number
 

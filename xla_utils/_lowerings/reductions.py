@@ -25,7 +25,7 @@ def _cumprod(self: Tensor, dim: int, **_: Any) -> Any:
     """In steps that double, since torch-xla runs that of int64 on the host."""
     if self.dtype != torch.int64 or not self.dim():
         return NotImplemented
-    values, step = self.movedim(dim, 0), 1
+    values, step = self.clone().movedim(dim, 0), 1
     while step < len(values):
         values, step = torch.cat([values[:step], values[step:] * values[:-step]]), 2 * step
     return values.movedim(0, dim)

@@ -74,7 +74,9 @@ def masked_scatter(input: torch.Tensor, mask: torch.Tensor, source: torch.Tensor
         input, mask = elementwise("masked_scatter", torch.broadcast_tensors, (input, mask), {})
     else:
         input, mask = torch.broadcast_tensors(input, mask)
-    flags, values = mask.filled(False) if isinstance(mask, Padded) else mask, selection.flatten(source)
+    flags = mask.filled(False) if isinstance(mask, Padded) else mask
+    # In inference mode, torch-xla can make no view of a tensor from before it; hence the copy.
+    values = selection.flatten(source if isinstance(source, Padded) else source.clone())
     defer(Check([flags.sum(dtype=torch.int32), values.count], error, operator.le))
     rows = indexing.masked_scatter(rows_of(input), flags, values.rows)
     return input.with_rows(rows) if isinstance(input, Padded) else rows
