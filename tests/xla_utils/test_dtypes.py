@@ -296,7 +296,7 @@ def test_a_tensor_that_stands_for_a_number_is_read(is_padded):
         ids = x.long()
         x, ids = (x[x < 9], ids[x < 9]) if is_padded else (x, ids)
         results = x.clamp(0.1, number), ids.clamp(0.1, max=number), torch.add(x, x, alpha=number)
-        return *results, F.leaky_relu(x, number), torch.addcmul(x, x, x, value=number)
+        return *results, F.leaky_relu(x, number), F.hardtanh(x, -number, number), torch.addcmul(x, x, x, value=number)
 
     for number in (0.5, 2.5):
         assert_as_in_eager(function, torch.tensor([-1.5, 0.25, 3.0]), torch.tensor(number))

@@ -78,7 +78,8 @@ def as_in_eager(func: Callable[..., Any], counts: Sequence[torch.Tensor] = ()) -
         try:
             steps, result = _record(func, tuple(map(_describe, given)), tuple(kwargs), torch.get_default_dtype())
         except _ReadAsNumber as read:
-            if values[read.position].requires_grad:  # PyTorch refuses this
+            # The call branches on a value that it computed, or PyTorch will refuse to drop a gradient.
+            if read.position >= len(values) or values[read.position].requires_grad:
                 return func(*args, **kwargs)
             place = [i for i, value in enumerate(given) if isinstance(value, torch.Tensor)][read.position]
             given[place] = given[place].item()
