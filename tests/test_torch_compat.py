@@ -110,6 +110,16 @@ def test_default_device(monkeypatch):
     assert compat.default_device().type == "cpu"
 
 
+def test_thread_modes_are_restored():
+    with torch.device("meta"):
+        modes, seen = compat.thread_modes(), []
+        for mode in (torch.no_grad(), torch.overrides.BaseTorchFunctionMode()):
+            mode.__enter__()
+        torch._C._push_on_torch_dispatch_stack(compat.observing_operators(lambda *call: seen.append(call)))
+        compat.restore_thread_modes(modes)
+        assert compat.thread_modes() == modes and torch.ones(1).is_meta and not seen
+
+
 def test_current_backward():
     seen, leaf = [], torch.ones((), requires_grad=True)
     leaf.register_hook(lambda _: seen.append(compat.current_backward()))

@@ -1,4 +1,4 @@
-"""Opens modules that were pickled by 5351d5d, which name classes that are gone.
+"""Opens older pickles of modules, which name classes that are gone.
 
 Each class here stands in for one of those. Unpickling gives it the old object's attributes, and it turns itself into
 the plain values that a pickle holds today.

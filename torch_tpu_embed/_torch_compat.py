@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map, tree_map_only
 
 __all__ = ["tree_map", "tree_map_only"]
@@ -63,6 +63,25 @@ def default_device() -> torch.device:
     """`torch.get_default_device` raises after `set_default_device(None)`, and for XLA before torch-xla is imported."""
     modes = torch.overrides._get_current_function_mode_stack()
     return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), torch.device("cpu"))
+
+
+def thread_modes() -> tuple[bool, Sequence[Any], int]:
+    """The grad mode, the function modes and the number of dispatch modes, for `restore_thread_modes`."""
+    functions = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    return torch.is_grad_enabled(), functions, torch._C._len_torch_dispatch_stack()
+
+
+def restore_thread_modes(modes: tuple[bool, Sequence[Any], int]) -> None:
+    """Leaves the modes that have been entered since, and whose `__exit__` has not run."""
+    is_grad_enabled, functions, dispatch_count = modes
+    torch.set_grad_enabled(is_grad_enabled)
+    # torch 2.9 crashes if it pops a mode that nothing else refers to, so the loop holds each.
+    for _ in _get_current_dispatch_mode_stack()[dispatch_count:]:
+        torch._C._pop_torch_dispatch_stack(None)
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in functions:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def library_path() -> str:

@@ -19,6 +19,7 @@ from tests.distributed.worlds import GLOO, MESH, scenario
 from tests.keys.test_forgetting import check_a_forgotten_key_takes_its_gradient_along
 from tests.moments import support
 from torch_tpu_embed._checkpoint.folder import DiskFolder
+from torch_tpu_embed._core.table_rows import TableRows
 
 
 @scenario(GLOO)
@@ -42,12 +43,30 @@ def another_thread_may_not_use_the_group(world):
                 with pytest.raises(RuntimeError, match="Thread 'MainThread' uses tables on this process group"):
                     future.result(60)
         assert not os.listdir(folder)
+        saving = pool.submit(te.save, te.unconvert(model), folder / "served")  # It has no sharded table.
+        model(ids).backward()
+        optimizer.step()
+        saving.result(60)
+        pool.submit(torch.no_grad()(model), ids).result(60)  # Evaluation and searches claim nothing.
+        pool.submit(model.items.top_k, torch.ones(1, 4), 1).result(60)
+        model.state_dict()
         pool.submit(lambda: model(ids).backward()).result(60)  # Training may move to another thread.
         pool.submit(optimizer.step).result(60)
         pool.shutdown()  # Once that has ended, any may save.
         te.save(model, folder)
         te.load(twin, folder)
     torch.testing.assert_close(twin.items.state_dict(), model.items.state_dict())
+
+
+@scenario(GLOO)
+def all_ranks_refuse_to_save_what_one_has_partly_loaded(world):
+    table = te.Embedding(9, 2, optimizer=te.SGD(), **world.placement)
+    state = table.state_dict()
+    if world.rank == 1:
+        with mock.patch.object(TableRows, "write", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            table.load_state_dict(state)
+    with shared_folder() as folder, pytest.raises(RuntimeError, match="partly loaded"):
+        te.save(table, folder)
 
 
 @scenario(GLOO)

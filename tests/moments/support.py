@@ -26,7 +26,7 @@ def remember(rows, slots, gradient, rate):
 class Model(nn.Module):
     """A key's row and slot hold the key, or zeros before its first step. The counters all hold the number of steps."""
 
-    def __init__(self, device="cpu", min_count=1, **placement):
+    def __init__(self, device="cpu", min_count=1, dense_device=None, **placement):
         super().__init__()
         keys, rule = te.Vocabulary(min_count), te.CustomRule(remember, {"memory": 0.0})
         tables = [te.TableConfig(CAPACITY, DIM, nn.init.zeros_, rule, name=name, keys=keys) for name in "ab"]
@@ -35,12 +35,15 @@ class Model(nn.Module):
             te.Embedding(ROWS, DIM, _weight=torch.zeros(ROWS, DIM), optimizer=te.SGD(1.0), device=device, **placement)
             for _ in range(2)
         )
-        self.dense = nn.Parameter(torch.zeros(1).to(device))
+        self.dense = nn.Parameter(torch.zeros(1).to(dense_device or device))
 
     def forward(self, keys):
-        wanted = keys[:, None].float().to(self.dense.device)
-        errors = sum((rows - wanted).square().sum() / 2 for rows in self.keyed([keys, keys]))
-        return errors - sum(counter(ENDS).sum() for counter in self.counters) - self.dense.sum()
+        activations = self.keyed([keys, keys])
+        errors = sum((rows - keys[:, None].float().to(rows.device)).square().sum() / 2 for rows in activations)
+        return (errors - sum(counter(ENDS).sum() for counter in self.counters)).to(self.dense.device) - self.dense.sum()
+
+    def ignore(self, *_):
+        """A hook that makes its module refer to the whole model."""
 
 
 class Run:

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 import torch_tpu_embed as te
 from tests.moments import support
 from tests.moments.support import COPIES, Model, Run, at_event, counts, event_numbers
+from torch_tpu_embed._checkpoint.folder import Folder
 
 ADVICE = "set a flag there, and save after the step"
 GRIDS = pytest.mark.parametrize("is_exhaustive", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
@@ -53,8 +56,8 @@ def test_a_save_during_a_save_raises_and_the_outer_one_finishes(make, is_exhaust
     inner, outer = (functools.partial(te.save, model, tmp_path, extra) for extra in ("inner", "outer"))
     for outcome in results_in_a_handler(outer, lambda: inner() or "returned", is_exhaustive):
         outcomes.append(outcome)
-        assert te.load(make(), tmp_path) == "outer"
-    assert outcomes.count(None) > 0.9 * len(outcomes)  # The others came before the outer one had begun.
+        assert te.load(make(), tmp_path) in ("outer", outcome and "inner")
+    assert outcomes.count(None) > 0.9 * len(outcomes)  # The others came before or after the outer one.
 
 
 @GRIDS
@@ -107,6 +110,35 @@ def test_a_refused_save_leaves_the_folder_as_it_was(tmp_path):
     run.optimizer._dense.register_step_pre_hook(hook)
     run.step()
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_save_is_refused_while_a_load_opens_its_folder(tmp_path):
+    te.save(Run(steps=2).model, tmp_path)
+    model = Model()
+
+    def save(_):
+        with pytest.raises(RuntimeError, match=ADVICE):
+            te.save(model, tmp_path)
+
+    with mock.patch.object(Folder, "check", save):
+        te.load(model, tmp_path)
+    assert counts(model.dense) == {2}
+
+
+def test_the_dense_optimizers_hooks_may_evaluate_clip_and_use_other_models():
+    run, other, seen = Run(), Run(steps=1), []
+
+    def hook(*_):
+        with torch.no_grad():
+            run.model.keyed([keys] * 2)
+        seen.append(te.clip_grad_norm_(run.model, math.inf))
+        other.step()
+
+    keys = other.table.keys()
+    run.optimizer._dense.register_step_pre_hook(hook)
+    run.step()
+    assert seen[0] > 0 and counts(other.model.dense) == {2}
+    support.assert_one_moment(run.model)
 
 
 def test_the_optimizers_own_hooks_may_save(tmp_path):

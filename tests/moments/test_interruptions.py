@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
+import itertools
 import pickle
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch
 import torch_tpu_embed as te
 from tests.moments import support
 from tests.moments.support import DIM, ENDS, Run, at_event, counts, event_numbers, interrupt
+from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._checkpoint.chunks import ChunkReader
 from torch_tpu_embed._core.table_rows import TableRows
 
@@ -88,10 +90,6 @@ def contents(module):
     return {name: value.tolist() for name, value in module.state_dict().items()}
 
 
-def parts_of(model):
-    return [*(model.keyed.tables[name] for name in "ab"), *model.counters]
-
-
 @pytest.mark.parametrize("load", [te.load, te.warm_start])
 def test_a_load_leaves_the_old_model_the_new_one_or_an_error(interrupted, load, tmp_path):
     new = Run(seed=1, steps=7).model
@@ -114,14 +112,14 @@ def test_a_load_leaves_the_old_model_the_new_one_or_an_error(interrupted, load, 
     assert marked
 
 
-def test_a_state_dict_loads_into_each_table_whole_or_marks_it(interrupted):
+def test_a_state_dict_loads_into_each_module_whole_or_marks_it(interrupted):
     old, new = trained(), trained()
     new.step()  # Some keys stay, and keep their slots.
     state = copy.deepcopy(new.model.state_dict())
     uninterrupted = trained()
     uninterrupted.model.load_state_dict(state)
     for run in interrupted(trained, lambda run: run.model.load_state_dict(state)):
-        for table, *wanted in zip(*(parts_of(one.model) for one in (run, old, new))):
+        for table, *wanted in zip(*((one.model.keyed, *one.model.counters) for one in (run, old, new))):
             try:
                 assert contents(table) in map(contents, wanted)
             except RuntimeError as error:
@@ -210,6 +208,21 @@ def test_no_row_steps_twice(interrupted):
         run.optimizer.step()
         assert counts(*(counter.read_rows(ENDS) for counter in run.model.counters)) <= {12, 13}
         assert_usable(run)
+
+
+def test_a_rules_first_step_leaves_no_mode_of_torch_on(interrupted):
+    factors = itertools.count(1)
+
+    def make():
+        factor = next(factors)  # The rule is new, so that its first step traces it.
+        rule = te.CustomRule(lambda rows, slots, gradient, rate: (rows - factor * gradient, slots))
+        table = te.Embedding(4, 1, optimizer=rule)
+        optimizer = te.EmbeddingOptimizer(table)
+        table(torch.tensor([1])).sum().backward()
+        return optimizer
+
+    for _ in interrupted(make, lambda optimizer: optimizer.step()):
+        assert _torch_compat.thread_modes()[1:] == ((), 0)
 
 
 def test_a_model_can_be_saved_after_any_step(interrupted, tmp_path):

@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
@@ -62,6 +63,72 @@ def test_a_copy_is_of_one_moment(pool, take_copy, seed):
 def test_a_copy_on_xla_is_of_one_moment(pool, take_copy, monkeypatch):
     monkeypatch.setattr(device_lock, "IDLE_SECONDS", PATIENCE)  # A compile may be slow on a busy machine.
     copy_while_training(pool, Run(steps=4, device="xla"), take_copy, 5)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("take_copy", [support.save, support.unconvert])
+def test_a_copy_of_host_tables_below_dense_layers_on_xla_is_of_one_moment(pool, take_copy, monkeypatch):
+    monkeypatch.setattr(device_lock, "IDLE_SECONDS", PATIENCE)
+    copy_while_training(pool, Run(steps=4, dense_device="xla"), take_copy, 10)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("take_copy", [support.deepcopy, support.pickled, support.torch_save])
+def test_a_deepcopy_or_a_pickle_on_xla_is_refused_beside_training(pool, take_copy, monkeypatch):
+    monkeypatch.setattr(device_lock, "IDLE_SECONDS", PATIENCE)
+    run = Run(steps=4, device="xla")
+    with pytest.raises(RuntimeError, match="Use torch_tpu_embed.save or unconvert"):
+        copy_while_training(pool, run, take_copy, 1)
+    monkeypatch.setattr(device_lock, "IDLE_SECONDS", A_WHILE)
+    pool.submit(take_copy, run).result(PATIENCE)()
+
+
+def test_a_copy_of_a_part_that_refers_to_the_whole_does_not_deadlock(pool):
+    def unconvert_a_part(run):
+        served = te.unconvert(run.model.counters[1])
+        return lambda: counts(served.weight[support.ENDS]).pop()
+
+    run = Run(steps=1)
+    run.model.counters[1].register_forward_hook(run.model.ignore)
+    copy_while_training(pool, run, unconvert_a_part, 40)
+
+
+def test_two_copies_that_wait_for_each_other_do_not_deadlock(pool):
+    tables, both_are_inside = [te.Embedding(2, 1, optimizer=te.SGD()) for _ in range(2)], threading.Barrier(2)
+
+    class Reader:
+        def __init__(self, other):
+            self.other = other
+
+        def __deepcopy__(self, memo):
+            both_are_inside.wait(PATIENCE)
+            return self.other.read_rows([0])
+
+    tables[0].reader, tables[1].reader = Reader(tables[1]), Reader(tables[0])
+    errors = [future.exception(PATIENCE) for future in [pool.submit(te.unconvert, table) for table in tables]]
+    assert sorted("Run one at a time" in str(error) for error in errors) == [False, True] and None in errors
+
+
+def test_tables_with_no_rule_are_copied_between_steps(pool, monkeypatch):
+    model = torch.nn.ModuleList([te.Embedding(2, 1, optimizer=te.SGD()), te.Embedding(2, 1)])
+    optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.Adagrad(model[1].parameters()))
+    pause = Pause(monkeypatch, torch.optim.Adagrad, "step")
+    stepping = pool.submit(optimizer.step)
+    pause.wait()
+    copying = pool.submit(te.unconvert, model[1])
+    assert not wait([copying], A_WHILE).done
+    pause.go()
+    stepping.result(PATIENCE), copying.result(PATIENCE)
+
+
+@pytest.mark.parametrize("rule", [None, te.SGD()])
+def test_a_vocabulary_that_is_sent_to_another_process_shares_no_rows(rule):
+    table = te.Embedding(2, 1, optimizer=rule, keys=te.Vocabulary())
+    table.write_rows([1, 2], [[1.0], [2.0]])
+    message = ForkingPickler.dumps(table)
+    table.write_rows([100, 200], [[100.0], [200.0]])
+    for one in (ForkingPickler.loads(message), table):
+        assert one.read_rows(one.keys()).flatten().tolist() == one.keys().tolist()
 
 
 @pytest.mark.xla

@@ -60,14 +60,14 @@ def load(model: nn.Module, path: Path) -> Any:
 
 def fill_model(model: nn.Module, path: Path, match: Match) -> tuple[Targets, Any]:
     """Loads what `match` pairs up. It returns that, and the checkpoint's `extra` unless the start is warm."""
+    locks = locks_of(model)
 
     def fill() -> tuple[Targets, Any]:
         ranks = ranks_of(model)
         folder = open_in_turn(path, ranks)  # before the tables' locks, as in a save
-        return LOAD.enter(locks_of(model), _fill_from, model, folder, ranks, match)
+        return LOAD.run_reserved(locks, _fill_from, model, folder, ranks, match)
 
-    LOAD.check_can_start(locks_of(model))
-    return LOAD.enter([], fill)
+    return LOAD.reserve(locks, fill)
 
 
 def _fill_from(model: nn.Module, folder: Folder, ranks: Ranks, match: Match) -> tuple[Targets, Any]:

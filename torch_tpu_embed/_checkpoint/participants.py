@@ -27,7 +27,7 @@ def ranks_of(model: nn.Module) -> Ranks:
             "of each group a checkpoint of their own."
         )
     if not groups and dist.is_available() and dist.is_initialized():
-        groups = [GroupRanks.of(dist.group.WORLD)]
+        groups = [GroupRanks.of(dist.group.WORLD, "checkpoints")]
     ranks = groups[0] if groups else ONE_PROCESS
     if host_count() not in (1, ranks.size):
         raise RuntimeError(

@@ -24,7 +24,7 @@ from torch_tpu_embed._checkpoint.manifest import (
 from torch_tpu_embed._checkpoint.participants import open_in_turn, progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._config import Hashed
-from torch_tpu_embed._core.locking import COPY, SAVE
+from torch_tpu_embed._core.locking import COPY, SAVE, TableLock
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._nn.dtensors import is_dtensor
 from torch_tpu_embed._nn.table_module import locks_of
@@ -54,14 +54,16 @@ def save(model: nn.Module, path: Path, extra: Any = None) -> None:
         >>> model = te.Embedding(1000, 16, optimizer=te.Adagrad(0.1))
         >>> te.save(model, "run", extra={"step": 100})
     """
-    SAVE.check_can_start(locks_of(model))
-    SAVE.enter([], _save, model, path, extra)
+    locks = locks_of(model)
+    SAVE.reserve(locks, _save, model, locks, path, extra)
 
 
-def _save(model: nn.Module, path: Path, extra: Any) -> None:
+def _save(model: nn.Module, locks: list[TableLock], path: Path, extra: Any) -> None:
     ranks = ranks_of(model)
     folder = open_in_turn(path, ranks)
-    contents, data_folder, written = COPY.enter(locks_of(model), _write_data, model, extra, folder, ranks)
+    with ranks.together():  # If tables are partly loaded on one rank, all raise.
+        COPY.run_reserved([lock for lock in locks if lock.partly_loaded], lambda: None)
+    contents, data_folder, written = COPY.run_reserved(locks, _write_data, model, extra, folder, ranks)
     with _sweeping_after_errors(folder, ranks), ranks.together():
         is_live = ranks.rank == 0 and commit(folder, contents.manifest(data_folder, written))
     if is_live:  # No rank and no step waits for this.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed import _torch_compat
-from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP, allowing
+from torch_tpu_embed._core.locking import ALL_BUT_SAVE, allowing
 from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._nn.binding import Binding
 from torch_tpu_embed._nn.dtensors import is_dtensor
@@ -37,7 +37,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         sync_devices_of(_tensors_of(model))  # A pending step runs as its usual graph, and reports its bad ids.
-        self._model, self._state_dict = model, allowing([COPY, LOOKUP], live_state_without_keys, model)
+        self._model, self._state_dict = model, allowing(ALL_BUT_SAVE, live_state_without_keys, model)
         own = set(map(id, _tensors_of(model)))  # FSDP2 has just swapped its gathered Parameters for their shards.
         wrappers = _wrappers(model)
         self._keys = {_unwrapped(key, wrappers): key for key in self._state_dict}
@@ -101,7 +101,7 @@ class ModelState:
         state_dict = type(self._state_dict)((self._keys[key], value) for key, value in (tensors | others).items())
         if (metadata := _torch_compat.module_metadata(self._state_dict)) is not None:
             _torch_compat.set_module_metadata(state_dict, metadata)
-        allowing([CHANGE, COPY, LOAD, LOOKUP], lambda: self._model.load_state_dict(state_dict, strict=False))
+        allowing(ALL_BUT_SAVE, lambda: self._model.load_state_dict(state_dict, strict=False))
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:

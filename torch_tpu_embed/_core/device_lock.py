@@ -26,9 +26,26 @@ class DeviceLock:
         self._trainer_seen_at = 0.0
         self._is_trainer_waiting = False
 
-    def note_lookup(self) -> None:
-        """Makes this thread the trainer."""
+    def claim(self) -> None:
+        """Makes this thread the trainer. Lookups and steps call it."""
         self._trainer = threading.current_thread()
+
+    def note_activity(self) -> None:
+        if self._trainer is threading.current_thread():
+            self._trainer_seen_at = time.monotonic()
+
+    def refuse_beside_training(self) -> None:
+        """For a deepcopy or a pickle, most of which runs outside the library, and so outside the lock."""
+        if self._trainer is threading.current_thread() or self.lock._is_owned():
+            return
+        seen_at = self._trainer_seen_at
+        while self._is_trainer_running() and self._trainer_seen_at == seen_at:
+            time.sleep(_POLL_SECONDS)
+        if self._is_trainer_waiting or self._trainer_seen_at != seen_at:
+            raise RuntimeError(
+                "A model on XLA cannot be deep-copied or pickled while another thread trains there, since torch-xla "
+                "would fail in one of the two. Use torch_tpu_embed.save or unconvert, or copy on the training thread."
+            )
 
     def acquire(self, held: list[object]) -> None:
         """Takes `lock`, and appends it to `held` in the same instant."""
@@ -42,7 +59,7 @@ class DeviceLock:
             held.extend(filter(type(self.lock).acquire, [self.lock]))
         finally:
             self._is_trainer_waiting = False
-        self._trainer_seen_at = time.monotonic()
+        self.note_activity()
 
     def _is_trainer_running(self) -> bool:
         if self._trainer is None or self._is_trainer_waiting or not self._trainer.is_alive():

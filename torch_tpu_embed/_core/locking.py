@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -20,15 +20,17 @@ import torch
 
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._core.device_lock import device_lock
+from torch_tpu_embed._exchange.base import ONE_PROCESS
+from torch_tpu_embed._exchange.ranks import Ranks
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _RLock: Any = type(threading.RLock())
-_numbers = itertools.count()
+_TRY_TO_ACQUIRE = operator.methodcaller("acquire", False)
 _table_locks: "weakref.WeakSet[TableLock]" = weakref.WeakSet()
 _turns: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
-_turns_lock = _RLock()
+_turns_lock, _nested_wait = _RLock(), _RLock()
 
 
 class TableLock:
@@ -42,12 +44,12 @@ class TableLock:
         repairs: By a table's name, what mends it if the change that is running is cut short. The next access calls it.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ranks: Ranks = ONE_PROCESS) -> None:
         self.move_to(device)
+        self.group = ranks if ranks.size > 1 else None
         self.copy_lock, self.lookup_lock = _RLock(), _RLock()
         self.partly_loaded: dict[str, frozenset[str]] = {}
         self.repairs: dict[str, Callable[[], None]] = {}
-        self.number = next(_numbers)
         _table_locks.add(self)
 
     def move_to(self, device: torch.device) -> None:
@@ -55,12 +57,15 @@ class TableLock:
 
     def look_up(self, work: Callable[[], T], *, reads_keys: bool, admits_keys: bool) -> T:
         """Runs a lookup, a search or a backward. Most need no lock, and can run on many threads at once."""
-        is_backward = _torch_compat.current_backward() is not None  # It may run on one of torch's own threads.
-        if self.device_lock and not is_backward:
-            self.device_lock.note_lookup()
-        if reads_keys or self.device_lock or self.partly_loaded:
-            return (CHANGE if admits_keys and not is_backward else LOOKUP).run([self], work)
-        return work()
+        if not (reads_keys or self.device_lock or self.group or self.partly_loaded):
+            return work()
+        if _torch_compat.current_backward() is not None:  # It may run on one of torch's own threads.
+            return LOOKUP.run([self], work)
+        if self.device_lock:
+            self.device_lock.claim()
+        if self.group:
+            self.group.begin_lookup()
+        return (CHANGE if admits_keys else LOOKUP).run([self], work)
 
     def repair(self) -> None:
         with self.lookup_lock:
@@ -74,9 +79,14 @@ class TableLock:
             LOOKUP.run([self], lambda: None)
 
 
+def locks_of_devices(tensors: Iterable[torch.Tensor]) -> list[TableLock]:
+    """Locks that guard no table, but the lazy devices of dense tensors."""
+    return [TableLock(device) for device in {tensor.device for tensor in tensors} if device_lock(device)]
+
+
 @dataclass(frozen=True, eq=False)
 class Access:
-    """One way of using tables. A thread is in one at a time, so a signal handler cannot start a second."""
+    """One way of using tables. A signal handler or a hook cannot start one that would disturb the one it is in."""
 
     name: str
     takes_copy_lock: bool = False
@@ -84,44 +94,16 @@ class Access:
 
     def run(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
         """Waits for other threads to be done with the tables, and returns `work(*arguments)`."""
-        self.check_can_start(locks)
-        return self.enter(locks, work, *arguments)
+        self._check_can_start(locks)
+        return self._hold(locks, locks, work, arguments, is_nested=_thread.running is not None)
 
-    def check_can_start(self, locks: Sequence[TableLock]) -> None:
-        """Refuses to interrupt what this thread is doing. Only a save of other tables may interrupt a load."""
-        running, is_held = _thread.running, any(map(_RLock._is_owned, map(_LOOKUP_LOCK, locks)))
-        if running is None:
-            if is_held:
-                raise self._refusal("work on tables' gradients")
-        elif self not in running.allowed and ((self, running.access) != (SAVE, LOAD) or is_held or not locks):
-            raise self._refusal(running.access.name)
+    def reserve(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
+        """As `run`, but it takes no lock yet. `work` does, through `run_reserved`."""
+        self._check_can_start(locks)
+        return self._hold(locks, (), work, arguments)
 
-    def enter(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
-        """`run` without its check, for an access that takes its locks in stages."""
-        locks = sorted(locks, key=_NUMBER)  # One order for all threads, so that no two wait for each other.
-        outer, had_gradients, held = _thread.running, torch.is_grad_enabled(), list[Any]()
-        release = map(_RLock.release, held)
-        try:
-            _thread.running = _Running(self, held)
-            for device in dict.fromkeys(filter(None, map(_DEVICE_LOCK, locks))):
-                if _torch_compat.current_backward() is None:
-                    device.acquire(held)
-            if self.takes_copy_lock:
-                held.extend(filter(_RLock.acquire, map(_COPY_LOCK, locks)))
-            if self.takes_lookup_lock:
-                held.extend(filter(_RLock.acquire, map(_LOOKUP_LOCK, locks)))
-            for lock in locks:
-                if lock.partly_loaded and LOAD not in (self, outer and outer.access):
-                    raise _partly_loaded(lock)
-                if lock.repairs:
-                    lock.repair()
-            return work(*arguments)
-        except BaseException:
-            torch.set_grad_enabled(had_gradients)  # The interruption may have struck `no_grad.__exit__`.
-            raise
-        finally:
-            _thread.running = outer
-            deque(release, 0)
+    def run_reserved(self, locks: Sequence[TableLock], work: Callable[..., T], *arguments: Any) -> T:
+        return self._hold(locks, locks, work, arguments)
 
     def method(self, locks_of: Callable[[Any], Sequence[TableLock]]) -> Callable[[Method], Method]:
         """A decorator that passes each call to `run`. `locks_of` takes the first argument."""
@@ -135,11 +117,57 @@ class Access:
 
         return decorate
 
+    def _check_can_start(self, locks: Sequence[TableLock]) -> None:
+        running = _thread.running
+        if running is None and any(lock.lookup_lock._is_owned() for lock in locks):
+            raise self._refusal("work on tables' gradients")
+        while running is not None and self not in running.allowed:
+            # A model with no tables may be a part of any other.
+            if not locks or self is running.access is SAVE or _resources(locks) & _resources(running.locks):
+                raise self._refusal(running.access.name)
+            running = running.outer
+
     def _refusal(self, interrupted: str) -> RuntimeError:
         return RuntimeError(
-            f"This thread is in the middle of {interrupted}, so it cannot start {self.name} from a signal handler or "
-            "a hook. Nothing was written. Only set a flag there, and save after the step."
+            f"This thread is in the middle of {interrupted}, so {self.name} cannot start. Nothing was written. If this "
+            "is a signal handler, only set a flag there, and save after the step. If it is a hook, move the call out."
         )
+
+    def _hold(
+        self,
+        locks: Sequence[TableLock],
+        taken: Sequence[TableLock],
+        work: Callable[..., T],
+        args: Any,
+        *,
+        is_nested: bool = False,
+    ) -> T:
+        outer, modes, held = _thread.running, _torch_compat.thread_modes(), list[Any]()
+        devices = {lock.device_lock for lock in taken if lock.device_lock and _torch_compat.current_backward() is None}
+        wanted = [lock.copy_lock for lock in taken] if self.takes_copy_lock else []
+        wanted += [lock.lookup_lock for lock in taken] if self.takes_lookup_lock else []
+        is_loading = self is LOAD or (outer is not None and outer.access is LOAD and self in outer.allowed)
+        release = map(_RLock.release, held)
+        try:
+            _thread.running = _Running(self, locks, held, outer)
+            for device in devices:
+                device.acquire(held)
+            _acquire_all(wanted, held, is_nested)
+            for lock in taken:
+                if lock.partly_loaded and not is_loading:
+                    raise _partly_loaded(lock)
+                if lock.repairs:
+                    lock.repair()
+            result = work(*args)
+            for device in devices:
+                device.note_activity()
+            return result
+        except BaseException:
+            _torch_compat.restore_thread_modes(modes)  # The interruption may have struck a mode's `__exit__`.
+            raise
+        finally:
+            _thread.running = outer
+            deque(release, 0)
 
 
 COPY = Access("a copy of tables", takes_copy_lock=True)
@@ -147,15 +175,15 @@ LOOKUP = Access("a lookup", takes_lookup_lock=True)  # that gives out no rows; o
 CHANGE = Access("a step or another change to tables", takes_copy_lock=True, takes_lookup_lock=True)
 LOAD = Access("a load", takes_copy_lock=True, takes_lookup_lock=True)  # Only it may use partly loaded tables.
 SAVE = Access("a save")  # It locks the tables only while it copies them.
-
-_NUMBER, _DEVICE_LOCK = operator.attrgetter("number"), operator.attrgetter("device_lock")
-_COPY_LOCK, _LOOKUP_LOCK = operator.attrgetter("copy_lock"), operator.attrgetter("lookup_lock")
+ALL_BUT_SAVE = (COPY, LOOKUP, CHANGE, LOAD)
 
 
 class _Running(NamedTuple):
     access: Access
+    locks: Sequence[TableLock]
     held: list[Any]  # the locks to release at its end
-    allowed: Collection[Access] = ()  # what may start inside it
+    outer: "_Running | None"
+    allowed: Collection[Access] = ()  # what may start inside it, even on its own tables
 
 
 class _ThisThread(threading.local):
@@ -165,8 +193,35 @@ class _ThisThread(threading.local):
 _thread = _ThisThread()
 
 
+def _resources(locks: Sequence[TableLock]) -> set[object]:
+    """What two accesses on one thread must not have in common."""
+    return {one for lock in locks for one in (lock, lock.device_lock, lock.group) if one}
+
+
+def _acquire_all(wanted: Sequence[Any], held: list[Any], is_nested: bool) -> None:
+    """It lets go of the others while it waits for one, so that threads need not agree on an order.
+
+    A nested access must keep the outer one's locks. A deadlock would take two such threads, so only one may wait.
+    """
+    first = len(held)
+    held.extend(itertools.takewhile(_TRY_TO_ACQUIRE, wanted))
+    while (count := len(held) - first) < len(wanted):
+        deque(map(_RLock.release, map(held.pop, [-1] * count)), 0)
+        wanted = [*wanted[count:], *wanted[:count]]
+        if is_nested:
+            held.extend(filter(_TRY_TO_ACQUIRE, [_nested_wait]))
+            if len(held) == first:
+                raise RuntimeError(
+                    "Hooks or handlers on two threads each wait for tables that the other may hold. Run one at a time."
+                )
+        held.extend(filter(_RLock.acquire, wanted[:1]))
+        if is_nested:
+            deque(map(_RLock.release, map(held.pop, [first])), 0)
+        held.extend(itertools.takewhile(_TRY_TO_ACQUIRE, wanted[1:]))
+
+
 def allowing(accesses: Collection[Access], work: Callable[..., T], *arguments: Any) -> T:
-    """Runs a part of the current access that calls users' hooks, at a point where they may use the tables."""
+    """Runs a part of the current access that calls users' hooks, at a point where they may use its tables."""
     running = _thread.running
     assert running is not None
     try:
@@ -193,8 +248,8 @@ def _partly_loaded(lock: TableLock) -> RuntimeError:
 
 def _release_in_child() -> None:
     """A forked child has no thread that would release these. To it, their changes were cut short."""
-    global _turns_lock
-    _turns_lock = _RLock()
+    global _turns_lock, _nested_wait
+    _turns_lock, _nested_wait = _RLock(), _RLock()
     _turns.clear()
     for lock in _table_locks:
         lock.copy_lock, lock.lookup_lock = _RLock(), _RLock()

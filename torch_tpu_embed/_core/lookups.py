@@ -133,7 +133,6 @@ class Lookups:
 
         For the vocabularies of the tables numbered in `learners`, this is a training lookup.
         """
-        self._ranks.begin_lookup()
         contents = self.inputs.unpack(batch)
         contents = contents._replace(error=contents.error or self.device_checks.take_error())
         verb = "looking up"

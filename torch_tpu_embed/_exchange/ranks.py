@@ -45,10 +45,10 @@ class Ranks:
         self._names: Counter[str] = Counter()
 
     def claim(self) -> None:
-        """Makes this thread the one that may use the group, for as long as it lives or until another claims it."""
+        """Keeps other threads from the group, for as long as this one lives or until another claims it."""
 
     def begin_lookup(self) -> None:
-        """Claims the group, or refuses a lookup that not all ranks would make."""
+        """Lets this thread use the group, which training also claims. It refuses a lookup that not all would make."""
 
     def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's host tensor of one shape, by rank."""
@@ -104,10 +104,10 @@ class GroupRanks(Ranks):
     """
 
     # Where replicas are threads of one process, each has a group object of its own.
-    _by_group: ClassVar["weakref.WeakKeyDictionary[Any, GroupRanks]"] = weakref.WeakKeyDictionary()
+    _by_group: ClassVar["weakref.WeakKeyDictionary[Any, dict[str, GroupRanks]]"] = weakref.WeakKeyDictionary()
     _locks_by_group: ClassVar["weakref.WeakKeyDictionary[Any, Any]"] = weakref.WeakKeyDictionary()
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, purpose: str = "tables") -> None:
         super().__init__()
         self.rank, self.size = group.rank(), group.size()
         if hasattr(group, "prefix_store"):  # It is torch-xla's, whose threads would block each other on one connection.
@@ -115,19 +115,21 @@ class GroupRanks(Ranks):
         else:
             store, timeout = group.get_group_store(), _torch_compat.group_timeout(group)
         # A store can outlive its group, and keeps the addresses of the earlier one.
-        generation = store.add(f"torch_tpu_embed/generation/{self.rank}", 1)
-        store = dist.PrefixStore(f"torch_tpu_embed/{generation}", store)
+        generation = store.add(f"torch_tpu_embed/{purpose}/generation/{self.rank}", 1)
+        store = dist.PrefixStore(f"torch_tpu_embed/{purpose}/{generation}", store)
         self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         self._process = os.getpid()
-        self._thread: threading.Thread | None = None
+        self._owner: threading.Thread | None = None
+        self._latest_reader: threading.Thread | None = None
 
     @classmethod
-    def of(cls, group: Any) -> "GroupRanks":
-        """The one `GroupRanks` of a group. Every rank must make the first call."""
+    def of(cls, group: Any, purpose: str = "tables") -> "GroupRanks":
+        """A group's one `GroupRanks` for a purpose, which no other's messages cross. All ranks make the first call."""
         with cls._locks_by_group.setdefault(group, threading.RLock()):  # Making one waits for the other ranks.
-            if group not in cls._by_group:
-                cls._by_group[group] = cls(group)
-            return cls._by_group[group]
+            made = cls._by_group.setdefault(group, {})
+            if purpose not in made:
+                made[purpose] = cls(group, purpose)
+            return made[purpose]
 
     @classmethod
     def close_all(cls) -> None:
@@ -136,13 +138,13 @@ class GroupRanks(Ranks):
         Such a thread takes the GIL to let go of a finished call's tensors. If Python is shutting down by then, the
         process aborts.
         """
-        for ranks in list(cls._by_group.values()):
+        for ranks in [one for made in cls._by_group.values() for one in made.values()]:
             if ranks._process == os.getpid():
                 ranks.gloo = None
 
     def claim(self) -> None:
-        if self.size > 1 and _torch_compat.current_backward() is None:
-            self._thread = threading.current_thread()
+        if self.size > 1:
+            self._owner = threading.current_thread()
 
     def begin_lookup(self) -> None:
         if self.size > 1 and _torch_compat.end_ddp_join():
@@ -151,16 +153,20 @@ class GroupRanks(Ranks):
                 "out of batches would stop serving its rows, and the others would hang. Give that rank empty batches "
                 "until all are done, or stop at the shortest with join(throw_on_early_termination=True)."
             )
-        self.claim()
+        self._latest_reader = threading.current_thread()
+        if torch.is_grad_enabled() and _torch_compat.current_backward() is None:
+            self.claim()
 
     def _refuse_other_threads(self) -> None:
         """Two threads' messages would cross, in another order on each rank. A backward runs on torch's own threads."""
-        owner, current = self._thread, threading.current_thread()
-        if owner is not None and owner is not current and owner.is_alive() and _torch_compat.current_backward() is None:
+        owner, current = self._owner, threading.current_thread()
+        if owner is None or current in (owner, self._latest_reader):
+            return
+        if owner.is_alive() and _torch_compat.current_backward() is None:
             raise RuntimeError(
                 f"Thread {owner.name!r} uses tables on this process group, so thread {current.name!r} cannot: their "
                 "messages to the other ranks would cross. A deepcopy shares the group. Save, copy and change sharded "
-                "tables on the thread that looks them up, between two steps."
+                "tables on the thread that trains them, between two steps."
             )
 
     def gather_tensors(self, tensor: Tensor) -> list[Tensor]:

@@ -60,7 +60,7 @@ class Binding:
         stored = [plan for plan in plans if plan.formula]
         self.plans, self.is_drop_in = list(plans), is_drop_in
         self.table_set = TableSet(names, stored, placement, _devices.make_stack)
-        self.lock = TableLock(parameters[0].device)
+        self.lock = TableLock(parameters[0].device, placement.exchange.ranks)
         key_maps = {
             number: _key_map(config, placement, self.lock)
             for number, config in enumerate(configs)

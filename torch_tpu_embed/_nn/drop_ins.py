@@ -153,8 +153,12 @@ class DropIn(TableMethods, Retrieval):
             raise ValueError(f"embeddings must be a 2-dimensional tensor. Received: {_checks.show(embeddings)}")
         return cls(*embeddings.shape, _weight=embeddings, **keywords).requires_grad_(not freeze)
 
-    @CHANGE.method(lock_of)
     def reset_parameters(self) -> None:
+        self._draw_again()
+        self._fill_padding_idx_with_zero()
+
+    @CHANGE.method(lock_of)
+    def _draw_again(self) -> None:
         has_vocabulary = table_ref(self).table.key_map is not None
         if not tensor_of(self).is_meta:
             table_ref(self).table.forget_keys()
@@ -165,14 +169,13 @@ class DropIn(TableMethods, Retrieval):
             table = table_ref(self).rule_table
             table.rows.initialize(initial_values(table.name, initializer, *table.shape))
             table.rate.restore_steps(None)
-        self._fill_padding_idx_with_zero()
 
     def _fill_padding_idx_with_zero(self) -> None:
         note_padding(self)
         if self.padding_idx is None or tensor_of(self).is_meta or table_ref(self).table.config.keys:
             return
         if has_rule(self):
-            table_ref(self).rule_table.rows.zero_row(self.padding_idx)
+            CHANGE.run(lock_of(self), table_ref(self).rule_table.rows.zero_row, self.padding_idx)
         else:
             with torch.no_grad():
                 self.weight[self.padding_idx].fill_(0)

@@ -14,8 +14,8 @@ from torch_tpu_embed._nn.row_access import RowAccess
 from torch_tpu_embed._rules import WEIGHT
 
 
-class KeyAccess(RowAccess):
-    """A table's `RowAccess`, with keys in place of rows."""
+class KeyAccess:
+    """It reads and writes as a table's `RowAccess` does, with keys in place of rows."""
 
     def __init__(self, ref: TableRef, access: RowAccess) -> None:
         assert ref.table.key_map is not None

@@ -7,15 +7,18 @@ from torch import nn
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
+from torch_tpu_embed._core.locking import LOAD, allowing
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
 from torch_tpu_embed._nn.retrieval import Retrieval
 from torch_tpu_embed._nn.table_methods import TableMethods
 from torch_tpu_embed._nn.table_module import (
+    HAS_WARNED,
     TableModule,
+    checked_load,
     entries_of,
     hold_table,
-    problem_with_entries,
+    lock_of,
     state_names,
     table_ref,
 )
@@ -80,13 +83,6 @@ def warn_of_other_readers(module: TableModule, saved: Sequence[str] | None) -> N
         )
 
 
-def _problem_with(module: Table, entries: dict[str, Any], seeds: dict[str, int]) -> str | None:
-    table = table_ref(module).table
-    return problem_with_seed(table.name, table.config.keys, seeds.get(table.name)) or problem_with_entries(
-        module, entries
-    )
-
-
 class Tables(nn.Module):
     """The tables of a `TPUEmbedding` by name. Unlike in a `ModuleDict`, a name may be any string, dots included."""
 
@@ -130,16 +126,40 @@ class Tables(nn.Module):
         expected = {start + name for start, table in tables.items() for name in state_names(table)}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
         given = {start: entries_of(table, state_dict, start) for start, table in tables.items()}
-        problems = [
-            f"{start}{WEIGHT}: {problem}"
-            for start, table in tables.items()
-            if given[start] and (problem := _problem_with(table, given[start], local_metadata.get(_HASH_SEEDS, {})))
-        ]
-        error_msgs += problems
         for start, table in tables.items():
-            if given[start] and not problems:
-                own = {start + name: value for name, value in given[start].items()}
-                TableModule._load_from_state_dict(table, own, start, local_metadata, strict, [], [], error_msgs)
-            elif not given[start]:
+            if not given[start]:
                 missing_keys += [start + name for name in state_names(table)]
             state_dict[start + WEIGHT] = _LOADED  # torch gives each module a copy of the caller's dict.
+        if loads := {start: (table, given[start]) for start, table in tables.items() if given[start]}:
+            LOAD.run(lock_of(next(iter(tables.values()))), _load_together, loads, local_metadata, error_msgs)
+
+
+def _load_together(
+    loads: dict[str, tuple[Table, dict[str, Any]]], metadata: dict[str, Any], error_msgs: list[str]
+) -> None:
+    """`loads` has each table and its entries, by the prefix of their keys."""
+    key_loads, problems = [], []
+    for start, (module, entries) in loads.items():
+        table = table_ref(module).table
+        try:
+            if problem := problem_with_seed(
+                table.name, table.config.keys, metadata.get(_HASH_SEEDS, {}).get(table.name)
+            ):
+                raise ValueError(problem)
+            key_loads.append(checked_load(module, entries))
+        except (ValueError, RuntimeError) as error:
+            problems.append(f"{start}{WEIGHT}: {error}")
+    error_msgs += problems
+    if problems:
+        return
+    for load in filter(None, key_loads):
+        load.reload.warn()
+    del key_loads  # A table's own hooks may yet change its entries.
+    for module, _ in loads.values():
+        if not (table := table_ref(module).table).parameter.is_meta:
+            table.begin_load([WEIGHT])
+    options = {**metadata, HAS_WARNED: True}
+    for start, (module, entries) in loads.items():
+        own = {start + name: value for name, value in entries.items()}
+        allowing([LOAD], TableModule._load_from_state_dict, module, own, start, options, True, [], [], error_msgs)
+        table_ref(module).table.end_load([WEIGHT])

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP
+from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, LOOKUP, allowing, locks_of_devices
 from torch_tpu_embed._nn import dense_view, dtensors
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.optimizer_checks import OptimizerChecks
 from torch_tpu_embed._nn.optimizer_state import TableState, load_state, save_state
 from torch_tpu_embed._nn.step import Step, clip_gradients
-from torch_tpu_embed._nn.table_module import bindings_of, tables_with_rules
+from torch_tpu_embed._nn.table_module import bindings_of, locks_of, tables_with_rules
 from torch_tpu_embed._torch_compat import never_compiled, optimizer_hooks
 
 
@@ -92,6 +92,9 @@ class EmbeddingOptimizer(Optimizer):
     def _take_tables(self, module: nn.Module | None) -> None:
         self._bindings = bindings_of(self._tables)
         self._locks = [binding.lock for binding in self._bindings]
+        # A step also changes the tables that have no rule, and traces on the devices of the dense weights.
+        dense = [one for group in self._dense.param_groups for one in group["params"]] if self._dense else []
+        self._step_locks = locks_of(module) if module is not None else self._locks + locks_of_devices(dense)
         self._rule_tables = [ref.rule_table for ref in self._tables]
         self.defaults.setdefault("lr", self._rule_tables[0].rate.group["lr"])
         for table in self._rule_tables:
@@ -130,7 +133,10 @@ class EmbeddingOptimizer(Optimizer):
         for binding in self._bindings:
             binding.lookups.raise_device_errors(of_earlier_steps=True)
         self._checks.check()
-        CHANGE.run(self._locks, self._update)
+        for lock in self._step_locks:
+            if lock.device_lock:
+                lock.device_lock.claim()
+        CHANGE.run(self._step_locks, self._update)
         return loss
 
     def _update(self) -> None:
@@ -143,7 +149,7 @@ class EmbeddingOptimizer(Optimizer):
         if self._clipped_module is not None and self._max_grad_norm is not None:
             _clip(self._clipped_module, self._bindings, self._max_grad_norm)
         if self._dense:
-            self._step_dense(self._dense)
+            allowing([LOOKUP], self._step_dense, self._dense)  # Its hooks may evaluate and clip.
         step.apply()
 
     def _step_dense(self, dense: Optimizer) -> None:

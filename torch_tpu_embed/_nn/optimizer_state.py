@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.locking import COPY
+from torch_tpu_embed._core.locking import ALL_BUT_SAVE, COPY, allowing
 from torch_tpu_embed._nn.key_state import KEYS, LAST_SEEN, SlotLoad, slot_keys
 from torch_tpu_embed._nn.tables import RuleTable
 
@@ -59,7 +59,7 @@ def save_state(tables: Sequence[RuleTable], dense: Optimizer | None) -> dict[str
     state = {number: _saved_slots(table) | _count_of(table) for number, table in enumerate(tables)}
     groups = [_saved_group(table, number) for number, table in enumerate(tables)]
     if dense:
-        saved, numbers = dense.state_dict(), itertools.count(len(tables))
+        saved, numbers = allowing([COPY], dense.state_dict), itertools.count(len(tables))
         for group, shown in zip(saved["param_groups"], _shown(tables, dense)):
             renumbered = {key: next(numbers) for key in itertools.compress(group["params"], shown)}
             # torch.distributed.checkpoint wants an entry for every parameter, once any has one.
@@ -98,7 +98,7 @@ def load_state(tables: Sequence[RuleTable], dense: Optimizer | None, state_dict:
         for table, group in zip(tables, _groups_of(tables, groups[:count]))
     ]
     if dense:
-        dense.load_state_dict(_dense_state(groups[count:], state, _shown(tables, dense)))
+        allowing(ALL_BUT_SAVE, dense.load_state_dict, _dense_state(groups[count:], state, _shown(tables, dense)))
     for table, group, slots, steps in matches:
         if slots is not None:
             names = [slot.name for slot in table.formula.slots]
@@ -158,7 +158,7 @@ def _dense_state(groups: Sequence[Group], state: Mapping[Any, Any], all_shown: S
     own_state: dict[int, Any] = {}
     for group, shown in zip(groups, all_shown):
         keys = list(group["params"])
-        if len(keys) == sum(shown):  # State from 5351d5d has the handles' places already.
+        if len(keys) == sum(shown):  # Older state dicts have the handles' places already.
             remaining = iter(keys)
             keys = [next(remaining) if is_shown else None for is_shown in shown]
         own_groups.append({**group, "params": [next(numbers) for _ in keys]})

@@ -39,9 +39,8 @@ def restore_table(table: Table, saved: dict[str, Any]) -> None:
         if "early_slots" in saved:
             keys, slots = saved["early_slots"]
             table.key_map.early_slots = keys.cpu().numpy(), {name: slot.cpu() for name, slot in slots.items()}
-        if "rows" in saved:
-            with torch.inference_mode(table.parameter.is_inference()), torch.no_grad():
-                table.parameter.copy_(saved["rows"])
+        if "rows" in saved:  # The Parameter may have arrived in memory that it shares with the sender.
+            table.parameter.data = saved["rows"].to(table.parameter.device)
     if isinstance(table, RuleTable):
         table.rate.group.update(saved["group"])
         table.rate.last_called = saved["last_called_rate"]

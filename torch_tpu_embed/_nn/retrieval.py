@@ -41,6 +41,7 @@ class Retrieval(TableModule):
 
     @never_compiled
     @outside_inference_mode()
+    @torch.no_grad()
     def top_k(self, queries: Tensor, k: int, *, exclude: Ragged | None = None) -> tuple[Tensor, Tensor]:
         """The exact largest inner products of each query with the table as it is now, and their ids.
 

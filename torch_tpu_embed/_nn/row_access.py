@@ -32,9 +32,9 @@ class RowAccess(abc.ABC):
     def write(self, rows: np.ndarray, values: Mapping[str, Tensor]) -> None:
         """Sets fields from host values. A row that comes twice, on one rank or on two, raises on all."""
 
+    @abc.abstractmethod
     def drop_gradients(self, local_rows: Sequence[np.ndarray]) -> None:
         """Keeps the gradients that wait for a step from reaching some rows, which are by own shard."""
-        raise NotImplementedError
 
     def check_writable(self) -> None:
         """Raises if `write` would refuse any rows at all."""

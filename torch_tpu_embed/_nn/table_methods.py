@@ -196,7 +196,7 @@ def host_keys(ids: Any, subject: str) -> np.ndarray:
     return np.ascontiguousarray(as_keys(host_ids(ids, subject)))
 
 
-def _access(module: TableModule) -> RowAccess:
+def _access(module: TableModule) -> RowAccess | KeyAccess:
     ref, access = table_ref(module), row_access(module)
     return access if ref.table.key_map is None else KeyAccess(ref, access)
 

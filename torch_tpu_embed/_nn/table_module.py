@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, TableLock
+from torch_tpu_embed._core.locking import CHANGE, COPY, LOAD, TableLock, locks_of_devices
 from torch_tpu_embed._nn.autograd import guard
 from torch_tpu_embed._nn.binding import Binding, TableRef
 from torch_tpu_embed._nn.handle import HANDLE
@@ -21,6 +21,7 @@ from torch_tpu_embed._nn.weight import Weight, assign, is_former_weight, table_b
 from torch_tpu_embed._rules import WEIGHT
 
 _DELETED = "_weight_is_deleted"  # A module with a rule has this attribute from `del module.weight` until an assignment.
+HAS_WARNED = "has_warned"  # in `local_metadata`: the caller has already warned of what a load will evict
 _tables_by_old_parameter = WeakIdKeyDictionary()  # the table that each replaced Parameter's values went into
 _old_parameters_lock = threading.RLock()
 
@@ -77,6 +78,8 @@ class TableModule(nn.Module):
             )
 
     def __getstate__(self) -> dict[str, Any]:
+        if device_lock := table_ref(self).table.lock.device_lock:
+            device_lock.refuse_beside_training()
         for table in table_ref(self).binding.rule_tables.values():
             table.handle.expect_copy()
         return super().__getstate__()
@@ -207,20 +210,19 @@ class TableModule(nn.Module):
         if not (entries := entries_of(self, state_dict, prefix)):
             missing_keys += keys
             return
-        takes_device = local_metadata.get("assign_to_params_buffers", False)
-        LOAD.run([table.lock], self._load, entries, keys[0], takes_device, error_msgs)
+        LOAD.run([table.lock], self._load, entries, keys[0], local_metadata, error_msgs)
 
-    def _load(self, entries: dict[str, Any], key: str, takes_device: bool, error_msgs: list[str]) -> None:
+    def _load(self, entries: dict[str, Any], key: str, options: dict[str, Any], error_msgs: list[str]) -> None:
         try:
-            load = _checked_load(self, entries)
+            load = checked_load(self, entries)
         except (ValueError, RuntimeError) as problem:
             error_msgs.append(f"{key}: {problem}")
             return
         ref, values = table_ref(self), entries[WEIGHT]
-        if load:
+        if load and not options.get(HAS_WARNED):
             load.reload.warn()
         if ref.table.parameter.is_meta:
-            if not takes_device:
+            if not options.get("assign_to_params_buffers"):
                 warn(f"{key} is on the meta device, so loading does nothing. Pass assign=True.")
                 return
             ref.binding.apply(lambda tensor: torch.empty_like(tensor, device=values.device))
@@ -265,8 +267,9 @@ def lock_of(module: TableModule) -> list[TableLock]:
 
 
 def locks_of(model: nn.Module) -> list[TableLock]:
-    """The locks of all tables in a model."""
-    return list({table_ref(module).table.lock for _, module in table_modules(model)})
+    """The locks of all tables in a model, and of the devices of its dense weights."""
+    tables = {table_ref(module).table.lock for _, module in table_modules(model)}
+    return [*tables, *locks_of_devices(model.parameters())]
 
 
 def has_rule(module: TableModule) -> bool:
@@ -298,20 +301,12 @@ def entries_of(module: TableModule, state_dict: dict[str, Any], prefix: str) -> 
     return {name: state_dict[prefix + name] for name in state_names(module) if prefix + name in state_dict}
 
 
-def _checked_load(module: TableModule, entries: dict[str, Any]) -> KeyLoad | None:
+def checked_load(module: TableModule, entries: dict[str, Any]) -> KeyLoad | None:
     """Raises if the table cannot load its entries. A vocabulary also gets the plan of its load."""
     ref = table_ref(module)
     if ref.table.key_map:
         return KeyLoad(ref, entries)
     ref.table.check(WEIGHT, entries[WEIGHT])
-    return None
-
-
-def problem_with_entries(module: TableModule, entries: dict[str, Any]) -> str | None:
-    try:
-        _checked_load(module, entries)
-    except (ValueError, RuntimeError) as error:
-        return str(error)
     return None
 
 

@@ -84,7 +84,7 @@ class TPUEmbedding(nn.Module):
         self.tables = named_tables.Tables(Binding.create(tables, structure, features, placement))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from 5351d5d have a second reference to the tables under each of these names.
+        # Older pickles have a second reference to the tables under each of these names.
         super().__setstate__({name: value for name, value in state.items() if name not in ("_engine", "_queue")})
 
     def __prepare_scriptable__(self) -> None:

@@ -74,8 +74,6 @@ def unconvert(model: nn.Module, *, dtype: torch.dtype | None = None) -> nn.Modul
         raise ValueError(
             f"{type(model).__name__} has none of this library's tables to store as {dtype}. Convert it first."
         )
-    for name, module in model.named_modules():
-        _check(name or type(module).__name__, module)
     # What the model holds may copy tables too, as an optimizer does.
     return locking.COPY.run(locks_of(model), locking.allowing, [locking.COPY], _Copier(model, dtype).copy).eval()
 
@@ -107,6 +105,8 @@ class _Copier:
         self._unfilled: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
 
     def copy(self) -> nn.Module:
+        for name, module in self._model.named_modules():
+            _check(name or type(module).__name__, module)
         # A pending step runs as its usual graph.
         sync_devices_of(itertools.chain(self._model.parameters(), self._model.buffers()))
         modules = list(self._model.modules())
