@@ -59,7 +59,7 @@ class DeviceLock:
             held.extend(filter(type(self.lock).acquire, [self.lock]))
         finally:
             self._is_trainer_waiting = False
-        self.note_activity()
+        self._trainer_seen_at = time.monotonic()
 
     def _is_trainer_running(self) -> bool:
         if self._trainer is None or self._is_trainer_waiting or not self._trainer.is_alive():

@@ -28,6 +28,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _RLock: Any = type(threading.RLock())
 _TRY_TO_ACQUIRE = operator.methodcaller("acquire", False)
+_LOOKUP_LOCK = operator.attrgetter("lookup_lock")
 _table_locks: "weakref.WeakSet[TableLock]" = weakref.WeakSet()
 _turns: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _turns_lock, _nested_wait = _RLock(), _RLock()
@@ -119,7 +120,7 @@ class Access:
 
     def _check_can_start(self, locks: Sequence[TableLock]) -> None:
         running = _thread.running
-        if running is None and any(lock.lookup_lock._is_owned() for lock in locks):
+        if running is None and any(map(_RLock._is_owned, map(_LOOKUP_LOCK, locks))):
             raise self._refusal("work on tables' gradients")
         while running is not None and self not in running.allowed:
             # A model with no tables may be a part of any other.
@@ -142,11 +143,16 @@ class Access:
         *,
         is_nested: bool = False,
     ) -> T:
-        outer, modes, held = _thread.running, _torch_compat.thread_modes(), list[Any]()
-        devices = {lock.device_lock for lock in taken if lock.device_lock and _torch_compat.current_backward() is None}
-        wanted = [lock.copy_lock for lock in taken] if self.takes_copy_lock else []
-        wanted += [lock.lookup_lock for lock in taken] if self.takes_lookup_lock else []
-        is_loading = self is LOAD or (outer is not None and outer.access is LOAD and self in outer.allowed)
+        outer, modes = _thread.running, _torch_compat.thread_modes()
+        held: list[Any] = []
+        devices, wanted = set(), []
+        for lock in taken:
+            if lock.device_lock and _torch_compat.current_backward() is None:
+                devices.add(lock.device_lock)
+            if self.takes_copy_lock:
+                wanted.append(lock.copy_lock)
+            if self.takes_lookup_lock:
+                wanted.append(lock.lookup_lock)
         release = map(_RLock.release, held)
         try:
             _thread.running = _Running(self, locks, held, outer)
@@ -154,7 +160,7 @@ class Access:
                 device.acquire(held)
             _acquire_all(wanted, held, is_nested)
             for lock in taken:
-                if lock.partly_loaded and not is_loading:
+                if lock.partly_loaded and self is not LOAD and not _is_hook_of_load(self, outer):
                     raise _partly_loaded(lock)
                 if lock.repairs:
                     lock.repair()
@@ -191,6 +197,10 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
+
+
+def _is_hook_of_load(access: Access, outer: _Running | None) -> bool:
+    return outer is not None and outer.access is LOAD and access in outer.allowed
 
 
 def _resources(locks: Sequence[TableLock]) -> set[object]:

@@ -134,7 +134,8 @@ class Lookups:
         For the vocabularies of the tables numbered in `learners`, this is a training lookup.
         """
         contents = self.inputs.unpack(batch)
-        contents = contents._replace(error=contents.error or self.device_checks.take_error())
+        if contents.error is None and self.device_checks:
+            contents = contents._replace(error=self.device_checks.take_error())
         verb = "looking up"
         if contents.skipped:
             paths = self.inputs.structure.paths()

@@ -225,7 +225,9 @@ class Binding:
         outputs, records = self.locked(
             lambda: self.lookups.run(*self.accept(batch, tensors, torch.is_grad_enabled(), learners)), learners
         )
-        return self._attach(outputs, [record._replace(fixed_id=fixed_id) for record in records], tensors, in_training)
+        if fixed_id is not None:
+            records = [record._replace(fixed_id=fixed_id) for record in records]
+        return self._attach(outputs, records, tensors, in_training)
 
     def _learners_of_forward(self, tensors: Sequence[Tensor], in_training: Sequence[bool]) -> list[int]:
         """Those of `learners` for which a forward is a training lookup now."""

@@ -33,16 +33,17 @@ class RowGradients:
     def drop_zeroed(self) -> None:
         """Discards the gradients of the tables that some `zero_grad` has reached."""
         with self._lock.lookup_lock:
-            zeroed = [member for member in self.ledger.members if not self.handles[member].is_marked]
-            self._discard(zeroed)
-            for member in zeroed:
-                self.handles[member].note_zeroed()
+            if zeroed := [member for member in self.ledger.members if not self.handles[member].is_marked]:
+                self._discard(zeroed)
+                for member in zeroed:
+                    self.handles[member].note_zeroed()
 
     def drop_zeroed_and_frozen(self) -> None:
         """Leaves only what a step applies."""
         with self._lock.lookup_lock:
             self.drop_zeroed()
-            self._discard([m for m in self.ledger.members if not self.handles[m].parameter.requires_grad])
+            if frozen := [m for m in self.ledger.members if not self.handles[m].parameter.requires_grad]:
+                self._discard(frozen)
 
     def _discard(self, members: Sequence[int]) -> None:
         if not self.ledger.members.isdisjoint(members):
