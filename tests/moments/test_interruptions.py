@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import torch_tpu_embed as te
 from tests.moments import support
@@ -40,16 +41,19 @@ def interrupted(request):
         work(make())  # Nothing is imported or compiled after this.
         numbers = event_numbers(functools.partial(work, make()), is_exhaustive, events)
         assert len(numbers) > 10
-        for number in numbers:
+        for number in itertools.count() if is_exhaustive else numbers:
             subject, error = make(), None
             try:
-                with at_event(number, interrupt, events):
+                with at_event(number, interrupt, events) as entered:
                     work(subject)
             except BaseException as caught:  # It lives on, as it would in a `finally`, and keeps its frames alive.
                 error = caught
             assert error is None or is_from_ctrl_c(error), repr(error)
             yield subject
             torch.set_grad_enabled(True)  # torch's own `no_grad` may have been cut short.
+            tqdm._instances.clear()  # pytest keeps half-made bars alive, and each new one would visit them all.
+            if is_exhaustive and len(entered) <= number:
+                return
 
     return each
 
