@@ -103,7 +103,8 @@ class Model:
     def backward(self, lookup, gradients):
         for bag, gradient in zip(lookup.bags, gradients):
             for row in filter(None, bag):
-                self.gradients[row] = self.gradients.get(row, 0) + gradient / len(bag)
+                if row.key is not None:  # A key that was reset takes its gradients with it.
+                    self.gradients[row] = self.gradients.get(row, 0) + gradient / len(bag)
                 self.used.add(row)
 
     def step(self):
@@ -134,6 +135,7 @@ class Model:
             self.counts.pop(key, None)
             if row := self.by_key[self.shard(key)].pop(key, None):
                 row.start(None, np.zeros(DIM), 0)
+                self.gradients.pop(row, None)
 
     def loaded(self, capacity):
         """What a new table of that capacity holds after loading this one, and how many keys did not fit."""
