@@ -110,13 +110,24 @@ def test_default_device(monkeypatch):
     assert compat.default_device().type == "cpu"
 
 
+def test_inference_mode_restores_the_grad_mode():
+    with compat.inference_mode(True):
+        assert torch.ones(1).is_inference()
+        with compat.inference_mode(False):
+            assert torch.is_grad_enabled() and not torch.ones(1).is_inference()
+        assert not torch.is_grad_enabled()
+    with compat.inference_mode(False):
+        torch.set_grad_enabled(False)
+    assert torch.is_grad_enabled()
+
+
 def test_thread_modes_are_restored():
     with torch.device("meta"):
         modes, seen = compat.thread_modes(), []
         for mode in (torch.no_grad(), torch.overrides.BaseTorchFunctionMode()):
             mode.__enter__()
         torch._C._push_on_torch_dispatch_stack(compat.observing_operators(lambda *call: seen.append(call)))
-        compat.restore_thread_modes(modes)
+        compat.restore_thread_modes(modes, KeyboardInterrupt())
         assert compat.thread_modes() == modes and torch.ones(1).is_meta and not seen
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from torch_tpu_embed._torch_compat import Function, inference_mode
 
 
 class Runtime:
@@ -40,7 +42,8 @@ class Runtime:
     @contextlib.contextmanager
     def _without_modes(self, autocasts: bool) -> Iterator[None]:
         plain = torch.autocast(self.device.type, enabled=False) if autocasts else contextlib.nullcontext()
-        with outside_inference_mode(), torch.no_grad(), plain:
+        ordinary = inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+        with ordinary, torch.no_grad(), plain:
             yield
 
     def sync(self) -> None:
@@ -100,17 +103,21 @@ class Runtime:
         return all_to_all
 
 
-@contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Turns inference mode into `no_grad`.
+def outside_inference_mode(function: Function) -> Function:
+    """Turns inference mode into `no_grad` for each call.
 
     A tensor from inference mode cannot join a later training step, nor on XLA be a view of an ordinary one.
     """
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    else:
-        yield
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with inference_mode(False):
+            torch.set_grad_enabled(False)
+            return function(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 _RUNTIMES: dict[str, type[Runtime]] = {}

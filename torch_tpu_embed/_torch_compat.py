@@ -65,14 +65,24 @@ def default_device() -> torch.device:
     return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), torch.device("cpu"))
 
 
+def inference_mode(is_enabled: bool) -> Any:
+    """`torch.inference_mode` in C code, which Ctrl-C cannot cut short. Its exit restores the grad mode too."""
+    return torch._C._InferenceMode(is_enabled)
+
+
 def thread_modes() -> tuple[bool, Sequence[Any], int]:
     """The grad mode, the function modes and the number of dispatch modes, for `restore_thread_modes`."""
     functions = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
     return torch.is_grad_enabled(), functions, torch._C._len_torch_dispatch_stack()
 
 
-def restore_thread_modes(modes: tuple[bool, Sequence[Any], int]) -> None:
-    """Leaves the modes that have been entered since, and whose `__exit__` has not run."""
+def restore_thread_modes(modes: tuple[bool, Sequence[Any], int], error: BaseException) -> None:
+    """Leaves the modes that have been entered since, and whose `__exit__` `error` kept from running."""
+    # A generator's context exits when it is freed. The traceback would put that off, into the user's code.
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_name not in ("__enter__", "__exit__"):
+        entry = entry.tb_next
+    traceback.clear_frames(entry)
     is_grad_enabled, functions, dispatch_count = modes
     torch.set_grad_enabled(is_grad_enabled)
     # torch 2.9 crashes if it pops a mode that nothing else refers to, so the loop holds each.

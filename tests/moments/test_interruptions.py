@@ -51,6 +51,8 @@ def interrupted(request):
             assert error is None or is_from_ctrl_c(error), repr(error)
             yield subject
             torch.set_grad_enabled(True)  # torch's own `no_grad` may have been cut short.
+            del error
+            assert torch.is_grad_enabled(), "A context exited only when its traceback was freed."
             tqdm._instances.clear()  # pytest keeps half-made bars alive, and each new one would visit them all.
             if is_exhaustive and len(entered) <= number:
                 return
@@ -227,6 +229,39 @@ def test_a_rules_first_step_leaves_no_mode_of_torch_on(interrupted):
 
     for _ in interrupted(make, lambda optimizer: optimizer.step()):
         assert _torch_compat.thread_modes()[1:] == ((), 0)
+
+
+@pytest.mark.parametrize("mode", ["grad", "inference", "autocast"])
+def test_a_lookup_leaves_the_callers_modes_as_they_were(mode, device):
+    table, ids = te.Embedding(4, 1, optimizer=te.SGD(), device=device), torch.tensor([1])
+    enter = {
+        "grad": torch.enable_grad,
+        "inference": torch.inference_mode,
+        "autocast": functools.partial(torch.autocast, torch.device(device).type, torch.bfloat16),
+    }[mode]
+
+    def modes():
+        return (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled(table.weight.device.type),
+        )
+
+    outside = modes()
+    with enter():
+        table(ids)
+        numbers = event_numbers(lambda: table(ids), is_exhaustive=True)
+    for number in numbers:
+        with enter():
+            inside, error = modes(), None
+            try:
+                with at_event(number, interrupt):
+                    table(ids)
+            except KeyboardInterrupt as caught:
+                error = caught  # A notebook keeps it until the next one.
+            assert modes()[:2] == inside[:2]
+        del error
+        assert modes() == outside
 
 
 def test_a_model_can_be_saved_after_any_step(interrupted, tmp_path):

@@ -59,7 +59,12 @@ class TableLock:
     def look_up(self, work: Callable[[], T], *, reads_keys: bool, admits_keys: bool) -> T:
         """Runs a lookup, a search or a backward. Most need no lock, and can run on many threads at once."""
         if not (reads_keys or self.device_lock or self.group or self.partly_loaded):
-            return work()
+            modes = _torch_compat.thread_modes()
+            try:
+                return work()
+            except BaseException as error:
+                _torch_compat.restore_thread_modes(modes, error)
+                raise
         if _torch_compat.current_backward() is not None:  # It may run on one of torch's own threads.
             return LOOKUP.run([self], work)
         if self.device_lock:
@@ -168,8 +173,8 @@ class Access:
             for device in devices:
                 device.note_activity()
             return result
-        except BaseException:
-            _torch_compat.restore_thread_modes(modes)  # The interruption may have struck a mode's `__exit__`.
+        except BaseException as error:
+            _torch_compat.restore_thread_modes(modes, error)
             raise
         finally:
             _thread.running = outer

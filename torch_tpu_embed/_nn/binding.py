@@ -85,7 +85,7 @@ class Binding:
         self.rule_tables = {table.name: table for table in self.tables if isinstance(table, RuleTable)}
 
     @staticmethod
-    @outside_inference_mode()
+    @outside_inference_mode
     def create(
         configs: Sequence[TableConfig],
         structure: Structure,
@@ -135,7 +135,7 @@ class Binding:
 
     # Moving
 
-    @outside_inference_mode()
+    @outside_inference_mode
     def apply(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Takes the stored tables to where `nn.Module.to`'s function `convert` would take a tensor like them."""
         stacks = self.table_set.stacks
@@ -254,8 +254,12 @@ class Binding:
         """Rows of a lone table for int32 ids on its device, which are valid or -1."""
         stack = self.row_stack(tensor)
         self.lookups.latest[0] = ids.shape[0]
-        with span("lookup"), stack.runtime.tracing():
-            outputs, saved = self.locked(lambda: stack.lookup_ids(ids))
+
+        def look_up() -> tuple[list[Tensor], Any]:
+            with span("lookup"), stack.runtime.tracing():
+                return stack.lookup_ids(ids)
+
+        outputs, saved = self.locked(look_up)
         return self._attach(outputs, [Record(stack, saved, [0], frozenset([0]), fixed_id)], [tensor], [True])[0]
 
     def row_stack(self, tensor: Tensor) -> RowStack:
@@ -362,7 +366,7 @@ class Binding:
         }
 
     @staticmethod
-    @outside_inference_mode()
+    @outside_inference_mode
     def restore(state: dict[str, Any]) -> "Binding":
         saved = state["tables"]
         configs, parameters = [one["config"] for one in saved], [one["parameter"] for one in saved]

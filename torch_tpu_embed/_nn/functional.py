@@ -46,7 +46,7 @@ class Reader(NamedTuple):
         return self.binding.lookup(batch, [self.tensor], [self.in_training], fixed_id)[0]
 
 
-@outside_inference_mode()
+@outside_inference_mode
 def embedding(reader: Reader, ids: Any, padding_idx: int | None, live: Tensor | None = None) -> Tensor:
     """`live` broadcasts against device ids. Where it is false, an id reads zeros and steps no row."""
     if isinstance(ids, Tensor) and ids.is_nested:
@@ -91,7 +91,7 @@ def _jagged_rows(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(rows, offsets, lengths, jagged_dim=axis)
 
 
-@outside_inference_mode()
+@outside_inference_mode
 def embedding_bag(
     reader: Reader,
     ids: Any,

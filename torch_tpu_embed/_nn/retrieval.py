@@ -40,7 +40,7 @@ class Retrieval(TableModule):
     """With a process group, every rank calls each method, with queries of its own that may be empty."""
 
     @never_compiled
-    @outside_inference_mode()
+    @outside_inference_mode
     @torch.no_grad()
     def top_k(self, queries: Tensor, k: int, *, exclude: Ragged | None = None) -> tuple[Tensor, Tensor]:
         """The exact largest inner products of each query with the table as it is now, and their ids.
@@ -96,7 +96,7 @@ class Retrieval(TableModule):
         return scores, torch.from_numpy(keys)
 
     @never_compiled
-    @outside_inference_mode()
+    @outside_inference_mode
     def cross_entropy(
         self, queries: Tensor, targets: Any, *, ignore_index: int = -100, reduction: str = "mean"
     ) -> Tensor:

@@ -53,7 +53,7 @@ class TableMethods(TableModule):
         return torch.from_numpy(table.key_map.sorted_keys())
 
     @never_compiled
-    @outside_inference_mode()
+    @outside_inference_mode
     @COPY.method(lock_of)
     def read_rows(self, ids: Any, field: str = "weight") -> Tensor:
         """A copy of some rows, on the host: `[len(ids), dim]`, or `[len(ids)]` for a row-wise slot.
@@ -77,7 +77,7 @@ class TableMethods(TableModule):
         return access.read(rows, field).view(len(rows), *table.shapes()[field][1:])
 
     @never_compiled
-    @outside_inference_mode()
+    @outside_inference_mode
     @CHANGE.method(lock_of)
     def write_rows(self, ids: Any, values: Any, field: str = "weight") -> None:
         """Sets some rows. Their other fields, and gradients that wait for a step, stay as they are.
@@ -105,7 +105,7 @@ class TableMethods(TableModule):
         access.write(rows, {field: new})
 
     @never_compiled
-    @outside_inference_mode()
+    @outside_inference_mode
     @CHANGE.method(lock_of)
     def reset_rows(self, ids: Any) -> None:
         """Draws the weights of some rows again, and gives their slots their initial values.

@@ -245,7 +245,7 @@ class RuleTable(Table):
 
     # The whole table
 
-    @outside_inference_mode()
+    @outside_inference_mode
     def read(self, names: Sequence[str], *, beside_keys: bool = False) -> dict[str, Tensor]:
         """Whole fields in the shapes that users see. Every rank must call, inside a `COPY`.
 

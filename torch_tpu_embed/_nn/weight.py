@@ -48,7 +48,7 @@ class Source:
         if tracks and self.former is None and self.requires_grad:
             refuse_transform_of_weight(self.table)
         # Outside inference mode, tensors count the writes to them.
-        with torch.inference_mode(False), torch.set_grad_enabled(tracks):
+        with _torch_compat.inference_mode(False), torch.set_grad_enabled(tracks):
             whole = self.table.weight() if self.former is None else self.former
             if tracks and in_graph and not whole.requires_grad:
                 whole = whole.detach().requires_grad_().clone()
@@ -207,7 +207,7 @@ def _new_weight(
     table = source.table
     shape, dtype = (table.shape, table.parameter.dtype) if like is None else (like.shape, like.dtype)
     requires_grad = trains and table.parameter.requires_grad
-    with _torch_compat.without_subclass_overrides(), torch.inference_mode(False):
+    with _torch_compat.without_subclass_overrides(), _torch_compat.inference_mode(False):
         options = {"dtype": dtype, "device": table.parameter.device, "requires_grad": requires_grad}
         weight = _torch_compat.without_values(Weight, shape, **options)
         weight._source, weight._views, weight._trains = source, views, trains
@@ -219,7 +219,7 @@ def _new_weight(
     return weight
 
 
-@outside_inference_mode()
+@outside_inference_mode
 @CHANGE.method(lambda ref: [ref.table.lock])
 def assign(ref: TableRef, values: Tensor, stays_current: Callable[[Weight], bool] = lambda _: False) -> None:
     """Replaces a table's values.

@@ -112,7 +112,7 @@ _UNSEEN = frozenset(
 
 def trace(formula: Formula, dim: int) -> Trace:
     """It raises `Untraceable` unless batches of two sizes, with other values, give one trace."""
-    with torch.inference_mode(False):  # That mode would hide which operators a function is made of.
+    with _torch_compat.inference_mode(False):  # That mode would hide which operators a function is made of.
         first, second = (_Recorder(count, dim).record(formula) for count in [n for n in (2, 3, 4) if n != dim][:2])
     if first != second:
         raise Untraceable("takes other steps for other values or numbers of rows")

@@ -46,7 +46,7 @@ _REPLACEMENTS: dict[Any, tuple[Any, Any]] = {
 
 
 @_torch_compat.never_compiled
-@outside_inference_mode()
+@outside_inference_mode
 def unconvert(model: nn.Module, *, dtype: torch.dtype | None = None) -> nn.Module:
     """A copy of `model` for serving: on the CPU, in eval mode, and made of torch's ops alone. `model` is unchanged.
 

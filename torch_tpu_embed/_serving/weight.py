@@ -17,7 +17,7 @@ class DecodedWeight(Tensor):
 
     @staticmethod
     def of(decode: Callable[[], Tensor]) -> "DecodedWeight":
-        with torch.inference_mode(False):  # torch counts no writes to a tensor from inference mode.
+        with _torch_compat.inference_mode(False):  # torch counts no writes to a tensor from inference mode.
             values = decode()
             return _read_only(values, lambda: values.copy_(decode()))
 
