@@ -73,6 +73,7 @@ def _admit_keys(embedding: TPUEmbedding, bags: list[Bags]) -> None:
     for feature, own in zip(binding.inputs.features, bags):
         if key_map := binding.tables[feature.table].key_map:
             key_map.learn(Requests([key_map.sharding], [query_of(own.ids)[0]]).received[0])
+            key_map.commit()
 
 
 def _trace_step(embedding: TPUEmbedding, bags: list[Bags]) -> list[Tensor]:
