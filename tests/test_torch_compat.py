@@ -121,6 +121,13 @@ def test_inference_mode_restores_the_grad_mode():
     assert torch.is_grad_enabled()
 
 
+def test_without_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        with compat.without_autocast():
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        assert (torch.eye(2) @ torch.eye(2)).dtype == torch.bfloat16
+
+
 def test_thread_modes_are_restored():
     with torch.device("meta"):
         modes, seen = compat.thread_modes(), []
@@ -137,6 +144,13 @@ def test_current_backward():
     leaf.backward()
     leaf.backward()
     assert compat.current_backward() is None and None not in seen and seen[0] != seen[1]
+
+
+def test_backward_threads():
+    with torch.autograd.set_multithreading_enabled(False):
+        assert not compat.uses_backward_threads()
+        compat.use_backward_threads(True)
+        assert torch.autograd.is_multithreading_enabled()
 
 
 def test_backward_keeps_graph():
@@ -224,6 +238,17 @@ def test_rebind_load_hooks():
     compat.rebind_load_hooks(new)
     new.load_state_dict({})
     assert seen == [new]
+
+
+def test_load_hooks_can_be_run_apart_from_a_load():
+    seen, module = [], nn.Identity()
+    module.register_load_state_dict_pre_hook(lambda *arguments: seen.append(arguments))
+    compat.without_load_hooks(module, lambda: module.load_state_dict({}))
+    assert not seen
+    for hook in compat.load_hooks(module):
+        hook({}, "", {}, True, [], [], [])
+    module.load_state_dict({})
+    assert seen == [(module, {}, "", {}, True, [], [], [])] * 2
 
 
 def test_module_metadata():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_tpu_embed._torch_compat import Function, inference_mode
+from torch_tpu_embed._torch_compat import Function, inference_mode, without_autocast
 
 
 class Runtime:
@@ -35,15 +35,14 @@ class Runtime:
         """A context that runs or traces the library's ops as they are written, whatever modes the caller is in."""
         autocasts = self.device.type != "meta" and torch.is_autocast_enabled(self.device.type)
         if autocasts or torch.is_inference_mode_enabled():
-            return self._without_modes(autocasts)
+            return self._without_modes()
         # Each table enters this three times in a step, so the usual cases are kept short.
         return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _without_modes(self, autocasts: bool) -> Iterator[None]:
-        plain = torch.autocast(self.device.type, enabled=False) if autocasts else contextlib.nullcontext()
+    def _without_modes(self) -> Iterator[None]:
         ordinary = inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-        with ordinary, torch.no_grad(), plain:
+        with ordinary, torch.no_grad(), without_autocast():
             yield
 
     def sync(self) -> None:

@@ -70,6 +70,11 @@ def inference_mode(is_enabled: bool) -> Any:
     return torch._C._InferenceMode(is_enabled)
 
 
+def without_autocast() -> Any:
+    """As `inference_mode`, for `torch.autocast(enabled=False)` on every device. It starts when it is made."""
+    return torch._C._DisableAutocast()
+
+
 def thread_modes() -> tuple[bool, Sequence[Any], int]:
     """The grad mode, the function modes and the number of dispatch modes, for `restore_thread_modes`."""
     functions = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
@@ -100,6 +105,11 @@ def library_path() -> str:
 
 
 # Autograd
+
+
+# Whether a backward on an accelerator runs on torch's own threads. Ctrl-C cannot keep these C functions from running.
+uses_backward_threads = torch._C._is_multithreading_enabled
+use_backward_threads = torch._C._set_multithreading_enabled
 
 
 def current_backward() -> int | None:
@@ -229,6 +239,20 @@ def rebind_load_hooks(module: nn.Module) -> None:
     for hook in module._load_state_dict_pre_hooks.values():
         if getattr(hook, "with_module", False):
             hook.module = weakref.ref(module)  # type: ignore[attr-defined]
+
+
+def load_hooks(module: nn.Module) -> Iterable[Callable[..., None]]:
+    """The hooks that `_load_from_state_dict` starts with. They take its arguments."""
+    return module._load_state_dict_pre_hooks.values()
+
+
+def without_load_hooks(module: nn.Module, work: Callable[[], None]) -> None:
+    hooks = module._load_state_dict_pre_hooks
+    try:
+        module.__dict__["_load_state_dict_pre_hooks"] = {}
+        work()
+    finally:
+        module.__dict__["_load_state_dict_pre_hooks"] = hooks
 
 
 def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]] | None:

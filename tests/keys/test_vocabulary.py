@@ -252,6 +252,7 @@ def test_bad_input_admits_nothing():
         (lambda: embedding(initializer=functools.partial(nn.init.normal_, generator=torch.Generator())), "generator"),
         (lambda: setattr(te.Embedding(4, 2), "weight", make()[0].weight), "Give both the same keys"),
         (lambda: make()[0].share_memory(), "cannot be in shared memory"),
+        (lambda: te.Embedding(4, 2, keys=te.Vocabulary()).share_memory(), "cannot be in shared memory"),
     ],
 )
 def test_refusals(build, match):

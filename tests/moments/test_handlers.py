@@ -141,6 +141,59 @@ def test_the_dense_optimizers_hooks_may_evaluate_clip_and_use_other_models():
     support.assert_one_moment(run.model)
 
 
+def test_the_dense_optimizers_hooks_may_run_a_backward(device):
+    model = nn.Sequential(te.Embedding(4, 1, optimizer=te.SGD(), device=device), nn.Linear(1, 1, device=device))
+    dense = torch.optim.SGD(model[1].parameters())
+    optimizer = te.EmbeddingOptimizer(model, dense=dense)
+    dense.register_step_pre_hook(lambda *_: model(torch.tensor([1])).sum().backward())
+    optimizer.step()
+    assert model[1].bias.grad.item() == 1 and torch.autograd.is_multithreading_enabled()
+
+
+def test_the_dense_optimizers_state_dict_hooks_may_evaluate():
+    run, seen = Run(steps=1), []
+    keys = run.table.keys()
+    run.model.eval()
+    run.optimizer._dense.register_state_dict_pre_hook(lambda _: seen.append(run.model.keyed([keys] * 2)[0]))
+    run.optimizer.state_dict()
+    assert torch.equal(seen[0][:, 0], keys.float())
+
+
+def two_tables(value, rule):
+    tables = [te.TableConfig(4, 1, torch.full((4, 1), value), rule, name=name) for name in "ab"]
+    return te.TPUEmbedding([te.FeatureConfig(table) for table in tables])
+
+
+@pytest.mark.parametrize("rule", [te.SGD(), None])
+def test_a_tables_load_hook_runs_once_and_may_read_it(rule):
+    def add_old_rows(table, state, prefix, *_):
+        state[prefix + "weight"] = state[prefix + "weight"] + table.read_rows(range(4))
+
+    embedding = two_tables(1.0, rule)
+    embedding.tables["b"].register_load_state_dict_pre_hook(add_old_rows)
+    for wanted in (11, 21):
+        embedding.load_state_dict(two_tables(10.0, rule).state_dict())
+        assert [counts(weight) for weight in embedding.state_dict().values()] == [{10}, {wanted}]
+
+
+@pytest.mark.parametrize("rule", [te.SGD(), None])
+@pytest.mark.parametrize(
+    "hook",
+    [
+        mock.Mock(side_effect=RuntimeError("wrong version")),
+        lambda *arguments: arguments[-1].append("wrong version"),
+        lambda _, state, prefix, *rest: state.update({prefix + "weight": torch.ones(2, 1)}),
+    ],
+    ids=["raises", "reports", "spoils"],
+)
+def test_a_load_that_one_tables_hook_fails_changes_no_table(rule, hook):
+    embedding = two_tables(1.0, rule)
+    embedding.tables["b"].register_load_state_dict_pre_hook(hook)
+    with pytest.raises(RuntimeError, match=r"wrong version|tables\.b\.weight"):
+        embedding.load_state_dict(two_tables(10.0, rule).state_dict())
+    assert counts(*embedding.state_dict().values()) == {1}
+
+
 def test_the_optimizers_own_hooks_may_save(tmp_path):
     run = Run()
     run.optimizer.register_step_post_hook(lambda *_: te.save(run.model, tmp_path))

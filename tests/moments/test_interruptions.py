@@ -231,37 +231,36 @@ def test_a_rules_first_step_leaves_no_mode_of_torch_on(interrupted):
         assert _torch_compat.thread_modes()[1:] == ((), 0)
 
 
+def thread_modes(device_type):
+    autocast_depth = torch.autocast_increment_nesting()  # While it is too high, autocast keeps stale copies of weights.
+    torch.autocast_decrement_nesting()
+    autocasts = torch.is_autocast_enabled(device_type)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts, autocast_depth
+
+
 @pytest.mark.parametrize("mode", ["grad", "inference", "autocast"])
-def test_a_lookup_leaves_the_callers_modes_as_they_were(mode, device):
-    table, ids = te.Embedding(4, 1, optimizer=te.SGD(), device=device), torch.tensor([1])
-    enter = {
-        "grad": torch.enable_grad,
-        "inference": torch.inference_mode,
-        "autocast": functools.partial(torch.autocast, torch.device(device).type, torch.bfloat16),
-    }[mode]
-
-    def modes():
-        return (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.is_autocast_enabled(table.weight.device.type),
-        )
-
-    outside = modes()
+@pytest.mark.parametrize("method", ["forward", "top_k"])
+def test_a_read_leaves_the_callers_modes_as_they_were(mode, method, device):
+    table, device_type = te.Embedding(4, 1, optimizer=te.SGD(), device=device), torch.device(device).type
+    arguments = [torch.tensor([1])] if method == "forward" else [torch.ones(1, 1).to(device), 1]
+    read = functools.partial(getattr(table, method), *arguments)
+    autocast = functools.partial(torch.autocast, device_type, torch.bfloat16)
+    enter = {"grad": torch.enable_grad, "inference": torch.inference_mode, "autocast": autocast}[mode]
+    outside = thread_modes(device_type)
     with enter():
-        table(ids)
-        numbers = event_numbers(lambda: table(ids), is_exhaustive=True)
+        read()
+        numbers = event_numbers(read, is_exhaustive=True)
     for number in numbers:
         with enter():
-            inside, error = modes(), None
+            inside, error = thread_modes(device_type), None
             try:
                 with at_event(number, interrupt):
-                    table(ids)
+                    read()
             except KeyboardInterrupt as caught:
                 error = caught  # A notebook keeps it until the next one.
-            assert modes()[:2] == inside[:2]
+            assert thread_modes(device_type) == inside
         del error
-        assert modes() == outside
+        assert thread_modes(device_type) == outside
 
 
 def test_a_model_can_be_saved_after_any_step(interrupted, tmp_path):

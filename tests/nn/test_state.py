@@ -127,6 +127,19 @@ def train_once(_, model):
     optimizer.step()
 
 
+def check_key_7(_, table, wanted):
+    assert table.read_rows([7]).tolist() == wanted
+
+
+def send_a_vocabulary_to_a_spawned_process():
+    table = te.Embedding(8, 2, optimizer=te.Adagrad(), keys=te.Vocabulary())
+    torch.multiprocessing.spawn(check_key_7, (table, table(torch.tensor([7])).tolist()))
+
+
+def test_a_spawned_process_gets_a_copy_of_a_vocabulary():
+    run_child(send_a_vocabulary_to_a_spawned_process)
+
+
 def train_in_a_spawned_process():
     model = nn.Sequential(small.embedding(rule=te.Adagrad(0.1, initial_accumulator_value=3)), nn.Linear(1, 1, False))
     nn.init.ones_(model[1].weight)

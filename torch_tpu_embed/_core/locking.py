@@ -237,13 +237,15 @@ def _acquire_all(wanted: Sequence[Any], held: list[Any], is_nested: bool) -> Non
 
 def allowing(accesses: Collection[Access], work: Callable[..., T], *arguments: Any) -> T:
     """Runs a part of the current access that calls users' hooks, at a point where they may use its tables."""
-    running = _thread.running
+    running, used_threads = _thread.running, _torch_compat.uses_backward_threads()
     assert running is not None
     try:
         _thread.running = running._replace(allowed=accesses)
+        _torch_compat.use_backward_threads(False)  # On another thread, a hook's backward would wait for this one.
         return work(*arguments)
     finally:
         _thread.running = running
+        _torch_compat.use_backward_threads(used_threads)
 
 
 def take_turn(resource: Hashable) -> None:

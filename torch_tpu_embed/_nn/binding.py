@@ -7,6 +7,7 @@ import itertools
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeVar
 
@@ -138,16 +139,17 @@ class Binding:
     @outside_inference_mode
     def apply(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Takes the stored tables to where `nn.Module.to`'s function `convert` would take a tensor like them."""
+        if self.lookups.key_maps and self.device.type == "cpu" and _is_shared(convert(torch.empty(0, device="cpu"))):
+            names = [key_map.name for key_map in self.lookups.key_maps.values()]
+            raise RuntimeError(
+                f"The tables {_checks.show(names)} have vocabularies, which cannot be in shared memory: each "
+                "process would give the same rows to other keys. Use keys=Hashed(), or a process_group."
+            )
         stacks = self.table_set.stacks
         probes = [convert(torch.empty(0, dtype=stack.plan.dtype, device=stack.device)) for stack in stacks]
         if any((probe.device, probe.dtype) != (stack.device, stack.plan.dtype) for probe, stack in zip(probes, stacks)):
             self.move(runtime_of(probes[0].device), [probe.dtype for probe in probes])
-        elif probes and probes[0].is_cpu and probes[0].is_shared():
-            if learners := [name for name, table in self.rule_tables.items() if table.key_map]:
-                raise RuntimeError(
-                    f"The tables {_checks.show(learners)} have vocabularies, which cannot be in shared memory: each "
-                    "process would give the same rows to other keys. Use keys=Hashed(), or a process_group."
-                )
+        elif probes and _is_shared(probes[0]):
             for stack in stacks:
                 for tensor in stack.store.tensors():
                     tensor.share_memory_()
@@ -351,7 +353,10 @@ class Binding:
         return {"placement": (placement.exchange.pickled(), placement.backend, placement.is_distributed)}
 
     def _pickled_items(self, shares_rows: bool) -> Iterator[tuple[str, Any]]:
-        yield from COPY.run([self.lock], self._pickled_state, shares_rows).items()
+        state = COPY.run([self.lock], self._pickled_state, shares_rows)
+        if child := get_spawning_popen():  # It starts after the pickling, and needs the copies' files to be open.
+            vars(child).setdefault("pickled_tables", []).append(state)
+        yield from state.items()
 
     def _pickled_state(self, shares_rows: bool) -> dict[str, Any]:
         self.lookups.agree_before("copying")
@@ -387,6 +392,10 @@ class Binding:
 
 # As with any Parameter, a process that gets a module from torch.multiprocessing trains the same memory.
 ForkingPickler.register(Binding, functools.partial(Binding.__reduce__, shares_rows=True))
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_shared()
 
 
 def _key_map(config: TableConfig, placement: Placement, lock: TableLock) -> KeyMap:

@@ -1,11 +1,12 @@
 """`embedding.tables`, and the modules that it holds."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
-from torch_tpu_embed import _checks
+from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._core.locking import LOAD, allowing
 from torch_tpu_embed._nn.binding import Binding, TableRef
@@ -125,12 +126,17 @@ class Tables(nn.Module):
         tables = {f"{prefix}{name}.": table for name, table in self._modules.items()}
         expected = {start + name for start, table in tables.items() for name in state_names(table)}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
-        given = {start: entries_of(table, state_dict, start) for start, table in tables.items()}
+        loads, error_count = {}, len(error_msgs)
         for start, table in tables.items():
-            if not given[start]:
+            if own := {start + name: value for name, value in entries_of(table, state_dict, start).items()}:
+                for hook in _torch_compat.load_hooks(table):  # They may change the entries, or refuse them.
+                    hook(own, start, local_metadata, strict, [], [], error_msgs)
+            else:
                 missing_keys += [start + name for name in state_names(table)]
+            if entries := entries_of(table, own, start):
+                loads[start] = table, entries
             state_dict[start + WEIGHT] = _LOADED  # torch gives each module a copy of the caller's dict.
-        if loads := {start: (table, given[start]) for start, table in tables.items() if given[start]}:
+        if loads and len(error_msgs) == error_count:
             LOAD.run(lock_of(next(iter(tables.values()))), _load_together, loads, local_metadata, error_msgs)
 
 
@@ -154,12 +160,18 @@ def _load_together(
         return
     for load in filter(None, key_loads):
         load.reload.warn()
-    del key_loads  # A table's own hooks may yet change its entries.
+    del key_loads  # Each table plans its load again, so these would only take up memory.
     for module, _ in loads.values():
         if not (table := table_ref(module).table).parameter.is_meta:
             table.begin_load([WEIGHT])
     options = {**metadata, HAS_WARNED: True}
     for start, (module, entries) in loads.items():
         own = {start + name: value for name, value in entries.items()}
-        allowing([LOAD], TableModule._load_from_state_dict, module, own, start, options, True, [], [], error_msgs)
+        write = functools.partial(
+            TableModule._load_from_state_dict, module, own, start, options, True, [], [], problems
+        )
+        allowing([LOAD], _torch_compat.without_load_hooks, module, write)
+        if problems:
+            break
         table_ref(module).table.end_load([WEIGHT])
+    error_msgs += problems

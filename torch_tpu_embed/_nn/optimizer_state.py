@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.locking import ALL_BUT_SAVE, COPY, allowing
+from torch_tpu_embed._core.locking import ALL_BUT_SAVE, COPY, LOOKUP, allowing
 from torch_tpu_embed._nn.key_state import KEYS, LAST_SEEN, SlotLoad, slot_keys
 from torch_tpu_embed._nn.tables import RuleTable
 
@@ -59,7 +59,7 @@ def save_state(tables: Sequence[RuleTable], dense: Optimizer | None) -> dict[str
     state = {number: _saved_slots(table) | _count_of(table) for number, table in enumerate(tables)}
     groups = [_saved_group(table, number) for number, table in enumerate(tables)]
     if dense:
-        saved, numbers = allowing([COPY], dense.state_dict), itertools.count(len(tables))
+        saved, numbers = allowing([COPY, LOOKUP], dense.state_dict), itertools.count(len(tables))
         for group, shown in zip(saved["param_groups"], _shown(tables, dense)):
             renumbered = {key: next(numbers) for key in itertools.compress(group["params"], shown)}
             # torch.distributed.checkpoint wants an entry for every parameter, once any has one.

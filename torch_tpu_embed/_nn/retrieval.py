@@ -41,7 +41,6 @@ class Retrieval(TableModule):
 
     @never_compiled
     @outside_inference_mode
-    @torch.no_grad()
     def top_k(self, queries: Tensor, k: int, *, exclude: Ragged | None = None) -> tuple[Tensor, Tensor]:
         """The exact largest inner products of each query with the table as it is now, and their ids.
 
@@ -68,6 +67,7 @@ class Retrieval(TableModule):
         """
         return table_ref(self).binding.locked(lambda: self._top_k(queries, k, exclude))
 
+    @torch.no_grad()
     def _top_k(self, queries: Tensor, k: int, exclude: Ragged | None) -> tuple[Tensor, Tensor]:
         ref = table_ref(self)
         table, subject = ref.table, f"top_k of table {ref.table.name!r}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tpu_embed import _checks
+from torch_tpu_embed import _checks, _torch_compat
 
 
 class _Broken(Exception):
@@ -16,7 +16,7 @@ class _Broken(Exception):
 def run(step: Callable[..., Any], slots: Mapping[str, float], dim: int, name: str) -> None:
     """Raises a `ValueError`. If the function itself raised, that is the cause."""
     try:
-        with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.device("cpu"), _torch_compat.without_autocast():
             _check(step, slots, dim)
     except _Broken as broken:
         raise ValueError(f"The step function of CustomRule {name!r} {broken}") from None
