@@ -102,19 +102,28 @@ class Runtime:
         return all_to_all
 
 
+def without_gradients(function: Function) -> Function:
+    """Runs each call under `no_grad` and outside inference mode. Ctrl-C cannot leave either change in force."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with inference_mode(False):
+            torch.set_grad_enabled(False)
+            return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
 def outside_inference_mode(function: Function) -> Function:
     """Turns inference mode into `no_grad` for each call.
 
     A tensor from inference mode cannot join a later training step, nor on XLA be a view of an ordinary one.
     """
+    ordinary = without_gradients(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_inference_mode_enabled():
-            return function(*args, **kwargs)
-        with inference_mode(False):
-            torch.set_grad_enabled(False)
-            return function(*args, **kwargs)
+        return (ordinary if torch.is_inference_mode_enabled() else function)(*args, **kwargs)
 
     return cast(Function, call)
 

@@ -29,7 +29,7 @@ from torch_tpu_embed._nn.table_methods import calling_together
 from torch_tpu_embed._nn.table_module import TableModule, table_ref, tensor_of
 from torch_tpu_embed._nn.tables import Table
 from torch_tpu_embed._nn.tracers import active_tracer
-from torch_tpu_embed._runtime import outside_inference_mode
+from torch_tpu_embed._runtime import outside_inference_mode, without_gradients
 from torch_tpu_embed._torch_compat import never_compiled
 
 # On XLA, each table's lists of the rows that `top_k` may not return are padded to these sizes.
@@ -40,7 +40,7 @@ class Retrieval(TableModule):
     """With a process group, every rank calls each method, with queries of its own that may be empty."""
 
     @never_compiled
-    @outside_inference_mode
+    @without_gradients
     def top_k(self, queries: Tensor, k: int, *, exclude: Ragged | None = None) -> tuple[Tensor, Tensor]:
         """The exact largest inner products of each query with the table as it is now, and their ids.
 
@@ -67,7 +67,6 @@ class Retrieval(TableModule):
         """
         return table_ref(self).binding.locked(lambda: self._top_k(queries, k, exclude))
 
-    @torch.no_grad()
     def _top_k(self, queries: Tensor, k: int, exclude: Ragged | None) -> tuple[Tensor, Tensor]:
         ref = table_ref(self)
         table, subject = ref.table, f"top_k of table {ref.table.name!r}"
