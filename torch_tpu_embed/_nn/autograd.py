@@ -73,8 +73,6 @@ def _warn_if_unknown_to_autograd(device: torch.device) -> None:
 def guard(parameter: Tensor, hook: Callable[[Tensor | None], None]) -> None:
     """Registers a gradient hook that also holds if the parameter is unfrozen later."""
     trainable = parameter.requires_grad
-    with _torch_compat.inference_mode(
-        parameter.is_inference()
-    ):  # A copy that was made in that mode changes only in it.
+    with _torch_compat.inference_mode(parameter.is_inference()):  # A copy from that mode changes only in it.
         parameter.requires_grad_(True).register_hook(torch.utils.hooks.unserializable_hook(hook))
         parameter.requires_grad_(trainable)
