@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from xla_utils._graph import call_with_names
-from xla_utils._lowerings.operators import run_aten
+from xla_utils._lowerings.operators import is_pointwise, run_aten
 from xla_utils._shapes import selection
 from xla_utils._shapes.padded import (
     Check,
@@ -81,9 +81,9 @@ _OTHER_USES_OF_DIM = frozenset({"unsqueeze", "stack", "diag_embed", "permute", "
 _NOT_RUN_DIRECTLY = frozenset({"native_dropout", "glu", "_prelu_kernel"})
 # Their index may have fewer rows than their other operands, so their own rules serve along every dimension.
 BY_ELEMENT = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce"})
-# Elementwise, though PyTorch has not tagged them so.
+# Elementwise too, though `is_pointwise` leaves them out.
 _ELEMENTWISE = frozenset(
-    {"_to_copy", "copy", "fill", "floor_divide", "masked_fill", "hardswish", "leaky_relu"}
+    {"_to_copy", "copy", "fill", "masked_fill", "leaky_relu"}
     | {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
     | {"bernoulli", "uniform", "normal_functional", "exponential", "zero"}
 )
@@ -93,7 +93,7 @@ def general_rule(call: Call) -> Rule | None:
     """The rule that an operator's tags or schema call for, whatever its name."""
     if call.name in _NOT_RUN_DIRECTLY or call.name in BY_ELEMENT:
         return None
-    if (torch.Tag.pointwise in call.op.tags or call.name in _ELEMENTWISE) and call.name != "equal":
+    if (is_pointwise(call.op) or call.name in _ELEMENTWISE) and call.name != "equal":
         return _elementwise
     names_dims = not call.arguments.keys().isdisjoint(_DIM_ARGUMENTS) and call.name not in _OTHER_USES_OF_DIM
     if names_dims and call.padded_names() and 0 not in call.dims():
