@@ -246,11 +246,11 @@ def load_hooks(module: nn.Module) -> Iterable[Callable[..., None]]:
     return module._load_state_dict_pre_hooks.values()
 
 
-def without_load_hooks(module: nn.Module, work: Callable[[], None]) -> None:
+def without_load_hooks(module: nn.Module, work: Callable[..., None], *arguments: Any) -> None:
     hooks = module._load_state_dict_pre_hooks
     try:
         module.__dict__["_load_state_dict_pre_hooks"] = {}
-        work()
+        work(*arguments)
     finally:
         module.__dict__["_load_state_dict_pre_hooks"] = hooks
 

@@ -1,6 +1,5 @@
 """`embedding.tables`, and the modules that it holds."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from torch_tpu_embed._rules import WEIGHT
 # `Tables` leaves this in a state dict in place of each weight that it has dealt with.
 _LOADED = object()
 _HASH_SEEDS = f"{HASH_SEED}s"  # `Tables` sees only its own metadata, and so keeps its tables' seeds there too.
+_Loads = dict[str, tuple["Table", dict[str, Any]]]  # each table and its entries, by the prefix of their keys
 
 
 def default_table_name(number: int) -> str:
@@ -140,38 +140,36 @@ class Tables(nn.Module):
             LOAD.run(lock_of(next(iter(tables.values()))), _load_together, loads, local_metadata, error_msgs)
 
 
-def _load_together(
-    loads: dict[str, tuple[Table, dict[str, Any]]], metadata: dict[str, Any], error_msgs: list[str]
-) -> None:
-    """`loads` has each table and its entries, by the prefix of their keys."""
-    key_loads, problems = [], []
-    for start, (module, entries) in loads.items():
-        table = table_ref(module).table
-        try:
-            if problem := problem_with_seed(
-                table.name, table.config.keys, metadata.get(_HASH_SEEDS, {}).get(table.name)
-            ):
-                raise ValueError(problem)
-            key_loads.append(checked_load(module, entries))
-        except (ValueError, RuntimeError) as error:
-            problems.append(f"{start}{WEIGHT}: {error}")
-    error_msgs += problems
-    if problems:
+def _load_together(loads: _Loads, metadata: dict[str, Any], error_msgs: list[str]) -> None:
+    if problems := _check_loads(loads, metadata.get(_HASH_SEEDS, {})):
+        error_msgs += problems
         return
-    for load in filter(None, key_loads):
-        load.reload.warn()
-    del key_loads  # Each table plans its load again, so these would only take up memory.
     for module, _ in loads.values():
         if not (table := table_ref(module).table).parameter.is_meta:
             table.begin_load([WEIGHT])
-    options = {**metadata, HAS_WARNED: True}
+    options, error_count = {**metadata, HAS_WARNED: True}, len(error_msgs)
     for start, (module, entries) in loads.items():
         own = {start + name: value for name, value in entries.items()}
-        write = functools.partial(
-            TableModule._load_from_state_dict, module, own, start, options, True, [], [], problems
-        )
-        allowing([LOAD], _torch_compat.without_load_hooks, module, write)
-        if problems:
-            break
+        arguments: tuple[Any, ...] = (module, own, start, options, True, [], [], error_msgs)
+        allowing([LOAD], _torch_compat.without_load_hooks, module, TableModule._load_from_state_dict, *arguments)
+        if len(error_msgs) > error_count:
+            return
         table_ref(module).table.end_load([WEIGHT])
-    error_msgs += problems
+
+
+def _check_loads(loads: _Loads, seeds: dict[str, int]) -> list[str]:
+    """What keeps tables from loading their entries. If nothing does, it warns of the keys that will not fit."""
+    key_loads, problems = [], []
+    for start, (module, entries) in loads.items():
+        table = table_ref(module).table
+        if problem := problem_with_seed(table.name, table.config.keys, seeds.get(table.name)):
+            problems.append(f"{start}{WEIGHT}: {problem}")
+            continue
+        try:
+            key_loads.append(checked_load(module, entries))
+        except (ValueError, RuntimeError) as error:
+            problems.append(f"{start}{WEIGHT}: {error}")
+    if not problems:
+        for load in filter(None, key_loads):
+            load.reload.warn()
+    return problems
