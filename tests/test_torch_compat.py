@@ -243,7 +243,7 @@ def test_rebind_load_hooks():
 def test_load_hooks_can_be_run_apart_from_a_load():
     seen, module = [], nn.Identity()
     module.register_load_state_dict_pre_hook(lambda *arguments: seen.append(arguments))
-    compat.without_load_hooks(module, lambda: module.load_state_dict({}))
+    compat.without_load_hooks(module).load_state_dict({})
     assert not seen
     for hook in compat.load_hooks(module):
         hook({}, "", {}, True, [], [], [])

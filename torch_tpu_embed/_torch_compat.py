@@ -246,13 +246,11 @@ def load_hooks(module: nn.Module) -> Iterable[Callable[..., None]]:
     return module._load_state_dict_pre_hooks.values()
 
 
-def without_load_hooks(module: nn.Module, work: Callable[..., None], *arguments: Any) -> None:
-    hooks = module._load_state_dict_pre_hooks
-    try:
-        module.__dict__["_load_state_dict_pre_hooks"] = {}
-        work(*arguments)
-    finally:
-        module.__dict__["_load_state_dict_pre_hooks"] = hooks
+def without_load_hooks(module: nn.Module) -> Any:
+    """A stand-in that shares the module's Parameters and buffers. Other threads still see the module's hooks."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), _load_state_dict_pre_hooks={})
+    return stand_in
 
 
 def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]] | None:

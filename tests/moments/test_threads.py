@@ -16,6 +16,7 @@ from tests.moments import support
 from tests.moments.support import COPIES, Model, Run, counts
 from torch_tpu_embed._checkpoint.folder import DiskFolder
 from torch_tpu_embed._core import device_lock, transfer
+from torch_tpu_embed._nn.table_module import TableModule
 
 PATIENCE = 120  # seconds after which a thread counts as hung
 A_WHILE = 0.2  # seconds in which a thread that should be waiting must not finish
@@ -109,16 +110,35 @@ def test_two_copies_that_wait_for_each_other_do_not_deadlock(pool):
     assert sorted("Run one at a time" in str(error) for error in errors) == [False, True] and None in errors
 
 
-def test_tables_with_no_rule_are_copied_between_steps(pool, monkeypatch):
-    model = torch.nn.ModuleList([te.Embedding(2, 1, optimizer=te.SGD()), te.Embedding(2, 1)])
-    optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.Adagrad(model[1].parameters()))
+@pytest.mark.parametrize("take_copy", [te.unconvert, copy.deepcopy])
+def test_tables_with_no_rule_are_copied_between_steps(pool, monkeypatch, take_copy):
+    model = torch.nn.ModuleList([te.Embedding(2, 1, optimizer=te.SGD()), te.Embedding(2, 1, _weight=torch.zeros(2, 1))])
+    optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.Adagrad(model[1].parameters(), lr=1.0))
+    model[1](torch.arange(2)).sum().backward()
     pause = Pause(monkeypatch, torch.optim.Adagrad, "step")
     stepping = pool.submit(optimizer.step)
     pause.wait()
-    copying = pool.submit(te.unconvert, model[1])
+    copying = pool.submit(take_copy, model[1])
     assert not wait([copying], A_WHILE).done
     pause.go()
-    stepping.result(PATIENCE), copying.result(PATIENCE)
+    stepping.result(PATIENCE)
+    assert counts(copying.result(PATIENCE).weight) == {-1}
+
+
+@pytest.mark.parametrize("rule", [None, te.SGD()])
+def test_a_deepcopy_beside_a_load_has_the_loaded_rows_and_the_hooks(pool, monkeypatch, rule):
+    embedding, seen = te.TPUEmbedding([te.FeatureConfig(te.TableConfig(2, 1, name="a"))], rule), []
+    embedding.tables["a"].register_load_state_dict_pre_hook(lambda *_: seen.append("hook"))
+    pause = Pause(monkeypatch, TableModule, "_load_from_state_dict")
+    loading = pool.submit(embedding.load_state_dict, {"tables.a.weight": torch.ones(2, 1)})
+    pause.wait()
+    copying = pool.submit(copy.deepcopy, embedding)
+    assert not wait([copying], A_WHILE).done
+    pause.go()
+    loading.result(PATIENCE)
+    twin = copying.result(PATIENCE)
+    twin.load_state_dict(twin.state_dict())
+    assert counts(twin.tables["a"].weight) == {1} and seen == ["hook"] * 2
 
 
 @pytest.mark.parametrize("rule", [None, te.SGD()])

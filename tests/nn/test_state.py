@@ -1,5 +1,6 @@
 """State dicts reach the right table, or say that they may not."""
 
+import copy
 import io
 import warnings
 
@@ -7,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torch_tpu_embed as te
 from tests.support import small
@@ -22,6 +24,42 @@ def test_a_table_loads_without_its_parent(device):
     embedding = stacked(device=device)
     nn.ModuleDict({"held": embedding.tables["a"]}).load_state_dict({"held.weight": torch.zeros(6, 1)})
     assert (small.weights(embedding, "a"), small.weights(embedding, "b")) == ([0] * 6, small.ROWS)
+
+
+@pytest.mark.parametrize("keys", [None, te.Vocabulary()])
+def test_a_drop_in_loads_its_own_live_weight(device, keys):
+    table = te.Embedding(4, 1, optimizer=te.SGD(), keys=keys, device=device)
+    table.write_rows([1, 2], [[10.0], [20.0]])
+    table.load_state_dict(table.state_dict(keep_vars=True))
+    assert flat(table.read_rows([1, 2])) == [10, 20]
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight, lambda weight: weight.data, lambda weight: weight[:]])
+def test_a_table_loads_the_live_weight_of_its_neighbour(device, view):
+    embedding = stacked(device=device)
+    embedding.tables["a"].write_rows([0], [[9.0]])
+    embedding.load_state_dict(
+        embedding.state_dict(keep_vars=True) | {"tables.b.weight": view(embedding.tables["a"].weight)}
+    )
+    assert [small.weights(embedding, name) for name in "ab"] == [[9, *small.ROWS[1:]]] * 2
+
+
+@pytest.mark.parametrize("rule", [small.SGD, None])
+def test_a_sparse_entry_is_refused_before_any_table_changes(rule):
+    embedding = stacked(rule)
+    with pytest.raises(RuntimeError, match=r"table 'b'.*to_dense"):
+        embedding.load_state_dict(
+            {"tables.a.weight": torch.ones(6, 1), "tables.b.weight": torch.ones(6, 1).to_sparse()}
+        )
+    assert [small.weights(embedding, name) for name in "ab"] == [small.ROWS] * 2
+
+
+def test_a_load_reports_the_weights_that_it_leaves_out():
+    embedding = stacked(None)
+    embedding.tables["a"].register_load_state_dict_pre_hook(lambda _, state, *rest: state.clear())
+    prune.identity(embedding.tables["b"], "weight")
+    result = embedding.load_state_dict(stacked(None).state_dict(), strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (["tables.a.weight"], ["tables.b.weight"])
 
 
 def state_with_a_step_in_the_first_table(model):
@@ -128,7 +166,13 @@ def train_once(_, model):
 
 
 def check_key_7(_, table, wanted):
+    optimizer = te.EmbeddingOptimizer(table)
+    table(torch.tensor([7])).sum().backward()
+    with pytest.raises(RuntimeError, match="would miss this step"):
+        optimizer.step()
     assert table.read_rows([7]).tolist() == wanted
+    train_once(None, own := copy.deepcopy(table))
+    assert sorted(own.keys().tolist()) == [1, 7]
 
 
 def send_a_vocabulary_to_a_spawned_process():
@@ -136,7 +180,7 @@ def send_a_vocabulary_to_a_spawned_process():
     torch.multiprocessing.spawn(check_key_7, (table, table(torch.tensor([7])).tolist()))
 
 
-def test_a_spawned_process_gets_a_copy_of_a_vocabulary():
+def test_a_spawned_process_reads_a_vocabulary_and_trains_only_its_own_copy():
     run_child(send_a_vocabulary_to_a_spawned_process)
 
 

@@ -167,6 +167,7 @@ class Binding:
         self.lock.move_to(runtime.device)
         for table in self.rule_tables.values():
             table.handle.move_to(runtime.device, table.rows.stack.plan.dtype)
+            table.is_unshared_copy = False
             if runtime.holds_values:
                 table.release_initializer()
             else:
@@ -343,10 +344,16 @@ class Binding:
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         """It does not copy the copies of the tables again."""
         result = memo[id(self)] = {}
-        state = self._pickled_placement() | dict(self._pickled_items(shares_rows=False))
-        memo.update({id(whole): whole for table in state["tables"] for whole in table.get("fields", {}).values()})
-        result.update(copy.deepcopy(state, memo))
+        result.update(copy.deepcopy(self._pickled_placement() | COPY.run([self.lock], self._copied_state, memo), memo))
         return result
+
+    def _copied_state(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """It leaves the copies of all rows in `memo`, those of tables with no rule included."""
+        state = self._pickled_state(shares_rows=False)
+        for table in state["tables"]:
+            copy.deepcopy(table["parameter"], memo)
+            memo.update({id(whole): whole for whole in table.get("fields", {}).values()})
+        return state
 
     def _pickled_placement(self) -> dict[str, Any]:
         placement = self.placement

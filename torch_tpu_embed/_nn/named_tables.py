@@ -131,16 +131,17 @@ class Tables(nn.Module):
             if own := {start + name: value for name, value in entries_of(table, state_dict, start).items()}:
                 for hook in _torch_compat.load_hooks(table):  # They may change the entries, or refuse them.
                     hook(own, start, local_metadata, strict, [], [], error_msgs)
-            else:
-                missing_keys += [start + name for name in state_names(table)]
             if entries := entries_of(table, own, start):
                 loads[start] = table, entries
+            else:
+                missing_keys += [start + name for name in state_names(table)]
             state_dict[start + WEIGHT] = _LOADED  # torch gives each module a copy of the caller's dict.
         if loads and len(error_msgs) == error_count:
-            LOAD.run(lock_of(next(iter(tables.values()))), _load_together, loads, local_metadata, error_msgs)
+            lock = lock_of(next(iter(tables.values())))
+            LOAD.run(lock, _load_together, loads, local_metadata, unexpected_keys, error_msgs)
 
 
-def _load_together(loads: _Loads, metadata: dict[str, Any], error_msgs: list[str]) -> None:
+def _load_together(loads: _Loads, metadata: dict[str, Any], unexpected_keys: list[str], error_msgs: list[str]) -> None:
     if problems := _check_loads(loads, metadata.get(_HASH_SEEDS, {})):
         error_msgs += problems
         return
@@ -150,8 +151,8 @@ def _load_together(loads: _Loads, metadata: dict[str, Any], error_msgs: list[str
     options, error_count = {**metadata, HAS_WARNED: True}, len(error_msgs)
     for start, (module, entries) in loads.items():
         own = {start + name: value for name, value in entries.items()}
-        arguments: tuple[Any, ...] = (module, own, start, options, True, [], [], error_msgs)
-        allowing([LOAD], _torch_compat.without_load_hooks, module, TableModule._load_from_state_dict, *arguments)
+        arguments: tuple[Any, ...] = (own, start, options, True, [], unexpected_keys, error_msgs)
+        allowing([LOAD], TableModule._load_from_state_dict, _torch_compat.without_load_hooks(module), *arguments)
         if len(error_msgs) > error_count:
             return
         table_ref(module).table.end_load([WEIGHT])

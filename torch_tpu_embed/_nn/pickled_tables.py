@@ -1,6 +1,7 @@
 """One table as the plain values that a copy or a pickle of its module holds."""
 
 import dataclasses
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
         fields = saved["fields"] = table.rows.read_all(list(table.rows.fields))
         if table.key_map or not shares_rows:
             fields.update({name: whole.clone() for name, whole in fields.items() if table.rows.view(name) is not None})
+        if table.key_map and get_spawning_popen():
+            saved["is_unshared_copy"] = True
         saved["group"], saved["last_called_rate"] = table.rate.saved(), table.rate.last_called
         if table.rate.steps is not None:
             saved["steps"] = table.rate.steps
@@ -42,6 +45,7 @@ def restore_table(table: Table, saved: dict[str, Any]) -> None:
         if "rows" in saved:  # The Parameter may have arrived in memory that it shares with the sender.
             table.parameter.data = saved["rows"].to(table.parameter.device)
     if isinstance(table, RuleTable):
+        table.is_unshared_copy = saved.get("is_unshared_copy", False)
         table.rate.group.update(saved["group"])
         table.rate.last_called = saved["last_called_rate"]
         table.rate.restore_steps(saved.get("steps"))

@@ -52,6 +52,12 @@ class Step:
         """`tables` are those that step, by member, in a stack of `count`."""
         learning, decay = {}, {}
         for member, table in tables.items():
+            if table.is_unshared_copy:
+                raise RuntimeError(
+                    f"Table {table.name!r} has a Vocabulary, so this process got a copy of it, but shares the model's "
+                    "other weights with its parent, which would miss this step. To train a model of its own, call "
+                    "copy.deepcopy(model) first. To train the parent's, use keys=Hashed(), or a process_group."
+                )
             rate = table.rate.for_step(self._called)
             table.formula.check_rate(rate)
             self._table_rates.append((table, rate))

@@ -17,7 +17,7 @@ from torch_tpu_embed._nn.handle import HANDLE
 from torch_tpu_embed._nn.key_state import NAMES, KeyLoad, key_entries
 from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
 from torch_tpu_embed._nn.tables import ParameterTable, RuleTable
-from torch_tpu_embed._nn.weight import Weight, assign, is_former_weight, table_behind, weight_of
+from torch_tpu_embed._nn.weight import Weight, assign, is_former_weight, table_behind, values_of, weight_of
 from torch_tpu_embed._rules import WEIGHT
 
 _DELETED = "_weight_is_deleted"  # A module with a rule has this attribute from `del module.weight` until an assignment.
@@ -82,7 +82,8 @@ class TableModule(nn.Module):
             device_lock.refuse_beside_training()
         for table in table_ref(self).binding.rule_tables.values():
             table.handle.expect_copy()
-        return super().__getstate__()
+        # The table comes first, so that `deepcopy` reaches its Parameter under its lock.
+        return {"_table": table_ref(self)} | super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -298,7 +299,8 @@ def state_names(module: TableModule) -> tuple[str, ...]:
 
 
 def entries_of(module: TableModule, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {name: state_dict[prefix + name] for name in state_names(module) if prefix + name in state_dict}
+    """An entry may be the `.weight` of a table that is about to be loaded, and so is read first."""
+    return {name: values_of(state_dict[prefix + name]) for name in state_names(module) if prefix + name in state_dict}
 
 
 def checked_load(module: TableModule, entries: dict[str, Any]) -> KeyLoad | None:

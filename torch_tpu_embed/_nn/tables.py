@@ -88,6 +88,10 @@ class Table(abc.ABC):
                 f"size mismatch for {name} of table {self.name!r}: expected a tensor of shape "
                 f"{list(shape)}, but received {found}."
             )
+        if values.layout != torch.strided:
+            raise ValueError(
+                f"{name} of table {self.name!r} cannot be a {values.layout} tensor. Call to_dense() first."
+            )
 
     # Loads. A table refuses all other use from `begin_load` of a field until `end_load` of it.
 
@@ -201,6 +205,7 @@ class RuleTable(Table):
         self.live_weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.live_weights_lock = threading.RLock()
         self.copies = Copies(self.handle)
+        self.is_unshared_copy = False  # A spawned process shares its parent's Parameters, but not a vocabulary.
 
     @property
     def rows(self) -> TableRows:

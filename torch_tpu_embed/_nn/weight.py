@@ -196,6 +196,11 @@ def table_behind(value: object, *, detached: bool = False) -> TableRef | None:
     return None
 
 
+def values_of(value: Any) -> Any:
+    """What a `Weight` reads now, as a plain tensor. Anything else is returned as it is."""
+    return value._source.read(value._views, False)[1] if isinstance(value, Weight) else value
+
+
 def is_former_weight(value: object) -> bool:
     """Whether `value` was a table's whole `.weight` until another was assigned."""
     return isinstance(value, Weight) and value._trains and not value._views and value._source.former is not None
