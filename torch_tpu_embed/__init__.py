@@ -7,12 +7,12 @@ from torch_tpu_embed._inputs.batch import Batch
 from torch_tpu_embed._inputs.errors import InvalidIdError
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._keys.strings import hash_strings
-from torch_tpu_embed._nn.convert import convert
-from torch_tpu_embed._nn.drop_ins import Embedding, EmbeddingBag
-from torch_tpu_embed._nn.optimizer import EmbeddingOptimizer, clip_grad_norm_
-from torch_tpu_embed._nn.sampled_softmax import sampled_softmax
-from torch_tpu_embed._nn.summary import summary
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._modules.convert import convert
+from torch_tpu_embed._modules.drop_ins import Embedding, EmbeddingBag
+from torch_tpu_embed._modules.sampled_softmax import sampled_softmax
+from torch_tpu_embed._modules.summary import summary
+from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer, clip_grad_norm_
 from torch_tpu_embed._rules import FTRL, SGD, Adagrad, AdagradMomentum, Adam, CustomRule, RowwiseAdagrad
 from torch_tpu_embed._serving import SERVED_CLASSES, unconvert
 from torch_tpu_embed._tpu import Report, preflight

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_tpu_embed import _checks
+from torch_tpu_embed._keys.distributions import distribution_of
 from torch_tpu_embed._keys.hashing import as_key
-from torch_tpu_embed._keys.laws import law_of
 from torch_tpu_embed._rules import Rule, check_rule
 
 Initializer = Callable[[Tensor], object] | Tensor | np.ndarray
@@ -153,7 +153,7 @@ class TableConfig:
             )
         check_keys(self.keys)
         if isinstance(self.keys, Vocabulary):
-            law_of(self.initializer, self.dim)
+            distribution_of(self.initializer, self.dim)
         if self.initializer is not None and not callable(self.initializer):
             object.__setattr__(self, "initializer", self._checked_values(self.initializer))
         check_rule(self.optimizer)

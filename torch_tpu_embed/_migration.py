@@ -10,7 +10,8 @@ import types
 from typing import Any
 
 from torch_tpu_embed._inputs.batch import Inputs
-from torch_tpu_embed._nn import convert, named_tables, optimizer, tpu_embedding
+from torch_tpu_embed._modules import convert, drop_ins, named_tables, tpu_embedding
+from torch_tpu_embed._optim import optimizer
 
 
 class _Attributes:
@@ -24,7 +25,7 @@ class _Preparer:
 
 
 class _Engine(dict):
-    """It becomes what `Binding.__reduce__` gives."""
+    """It becomes what `TableCollection.__reduce__` gives."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
         placement, stacks = old["placement"], old["stacks"]
@@ -78,8 +79,14 @@ _STAND_INS: dict[str, dict[str, Any]] = {
     "_engine.queue": {"Queue": _queue},
     "_engine.table": {"Table": _Table},
     "_inputs.batch": {"Preparer": _Preparer},
+    "_nn": {},
     "_nn.convert": {"_new_drop_in": convert.empty_drop_in},
-    "_nn.tpu_embedding": {"_Table": named_tables.Table, "_Tables": named_tables.Tables},
+    "_nn.drop_ins": {"Embedding": drop_ins.Embedding, "EmbeddingBag": drop_ins.EmbeddingBag},
+    "_nn.tpu_embedding": {
+        "TPUEmbedding": tpu_embedding.TPUEmbedding,
+        "_Table": named_tables.NamedTable,
+        "_Tables": named_tables.Tables,
+    },
     "_optim": {"EmbeddingOptimizer": optimizer.EmbeddingOptimizer},
     "_plan": {"Stack": _Attributes},
 }

@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from torch_tpu_embed._benchmark.contenders import Contender, Ours
-from torch_tpu_embed._benchmark.workloads import Bags, Workload
+from torch_tpu_embed._benchmark.workloads import HostBags, Workload
 
 
 class Tracing(Ours):
     """Times only the Python of a step on XLA, given a `Batch`."""
 
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         return self.embedding.prepare(super().arrange(batch))
 
     def time(self, batch: Any) -> float:
@@ -68,7 +68,7 @@ class JaxPacking(Contender):
             return values.reshape(len(splits) - 1, -1)
         return np.fromiter(np.split(values, splits[1:-1].numpy()), object)
 
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         ids = [self._rows(ids.int().numpy(), splits) for ids, splits in batch]
         return ids, [self._rows(np.ones(len(ids), np.float32), splits) for ids, splits in batch]
 

@@ -14,7 +14,7 @@ import torch_tpu_embed as te
 from tests.support.devices import sync
 from torch_tpu_embed._checkpoint import chunks
 from torch_tpu_embed._core import transfer
-from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_ref
+from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_ref
 
 MANIFEST = "te-manifest.json"
 BATCH = 12
@@ -89,7 +89,7 @@ def snapshot(model):
     state = {key: value.detach().cpu().clone() for key, value in model.state_dict().items() if torch.is_tensor(value)}
     for name, module in model.named_modules():
         if isinstance(module, TableModule) and has_rule(module):
-            table = table_ref(module).rule_table
+            table = table_ref(module).stored_table
             state |= {f"{name}/{slot}": values.cpu().clone() for slot, values in table.slots().items()}
             state[f"{name}/lr"] = torch.tensor(table.rate.group["lr"], dtype=torch.float64)
     return state

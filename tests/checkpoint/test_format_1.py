@@ -17,7 +17,7 @@ from torch import nn
 import torch_tpu_embed as te
 from tests.checkpoint.support import MANIFEST, assert_same, read_manifest, snapshot
 from tests.checkpoint.test_extra import assert_identical
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 
 FIXTURE = Path(__file__).parent / "format_1"
 
@@ -72,7 +72,7 @@ def make_model(filled=False, **placement):
         state = {key: counting(value.shape, len(key)) for key, value in state.items()}
         model.load_state_dict({**state, "tied.weight": state["first.weight"], "notes._extra_state": {"epoch": 4}})
         for number, (name, (_, slots)) in enumerate(RULES.items()):
-            table = table_ref(model.embedding.tables[name]).rule_table
+            table = table_ref(model.embedding.tables[name]).stored_table
             table.write({slot: counting(table.shapes()[slot], 100 * i + number) for i, slot in enumerate(slots, 1)})
             table.rate.group.update(lr=0.125 * (number + 1), initial_lr=0.5)
     return model
@@ -93,7 +93,7 @@ def test_the_fixture_loads(device):
     assert_same(snapshot(model), snapshot(make_model(filled=True)))
     assert model.notes.notes == {"epoch": 4}
     assert_same(model.embedding.slots("Adagrad")["accumulators"].cpu(), counting((37, 2), 101))
-    assert table_ref(model.embedding.tables["Adam"]).rule_table.rate.saved() == {"lr": 0.5, "initial_lr": 0.5}
+    assert table_ref(model.embedding.tables["Adam"]).stored_table.rate.saved() == {"lr": 0.5, "initial_lr": 0.5}
 
 
 @pytest.mark.parametrize("is_fresh", [False, True], ids=["fixture", "fresh"])

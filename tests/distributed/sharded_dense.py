@@ -13,7 +13,7 @@ from tests.checkpoint.test_ranks import shared_folder
 from tests.distributed.twins import close, values
 from tests.distributed.worlds import scenario
 from tests.ecosystem import test_dcp
-from torch_tpu_embed._nn.dtensors import whole
+from torch_tpu_embed._tensors.dtensors import whole
 
 
 class Model(nn.Module):

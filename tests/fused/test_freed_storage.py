@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torch_tpu_embed as te
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 
 ROWS, DIM = 1000, 4
 IDS, QUERY = torch.tensor([[ROWS - 1, 3]]), torch.ones(1, DIM)
@@ -79,7 +79,7 @@ def test_a_step_raises_before_it_writes(rule, field):
     table, _ = assigned(te.Adagrad(0.1) if rule == "compiled" else uncompiled)
     assert ("torch ops" in next(iter(te.summary(table).tables.values()))["kernels"]) == (rule == "torch ops")
     fields = {name: torch.ones(ROWS, DIM) for name in ("weight", "accumulators")}
-    assert all(table_ref(table).rule_table.rows.adopt(name, tensor) for name, tensor in fields.items())
+    assert all(table_ref(table).stored_table.rows.adopt(name, tensor) for name, tensor in fields.items())
     optimizer = te.EmbeddingOptimizer(table)
     table(IDS).sum().backward()
     fields.pop(field).untyped_storage().resize_(0)

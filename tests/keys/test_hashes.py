@@ -105,7 +105,7 @@ def test_strings_as_ids_name_the_function(ids):
 def test_patterned_keys_spread_evenly(step):
     table = te.Embedding.from_pretrained(torch.arange(1024.0)[:, None], keys=te.Hashed())
     counts = table(torch.arange(102_400) * step).long().view(-1).bincount(minlength=1024)
-    assert 0.8 < counts.float().var() / 100 < 1.2  # as a Poisson law has
+    assert 0.8 < counts.float().var() / 100 < 1.2  # as a Poisson distribution has
 
 
 def test_a_hashed_table_trains_as_a_plain_one(device):

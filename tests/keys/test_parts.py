@@ -14,9 +14,9 @@ from torch.nn import init
 from tests.keys.programs import ODD_KEYS
 from torch_tpu_embed._compiled import threads
 from torch_tpu_embed._keys.distinct import distinct_keys
+from torch_tpu_embed._keys.distributions import distribution_of
 from torch_tpu_embed._keys.draw import draw_rows
 from torch_tpu_embed._keys.index import Index
-from torch_tpu_embed._keys.laws import law_of
 from torch_tpu_embed._keys.shard import NEWER, Shard
 from torch_tpu_embed._keys.waiting import Waiting
 
@@ -112,7 +112,7 @@ def test_a_shard_takes_at_most_64_bytes_a_row():
 
 def drawn(initializer, keys, dim=64, seed=3):
     rows = np.empty((len(keys), dim), np.float32)
-    draw_rows(law_of(initializer, dim), seed, keys, rows, np.arange(len(keys)))
+    draw_rows(distribution_of(initializer, dim), seed, keys, rows, np.arange(len(keys)))
     return torch.from_numpy(rows)
 
 
@@ -128,7 +128,7 @@ def drawn(initializer, keys, dim=64, seed=3):
         (functools.partial(init.uniform_, a=-3, b=-1), None),
     ],
 )
-def test_new_rows_follow_the_initializers_law(initializer, like):
+def test_new_rows_follow_the_initializers_distribution(initializer, like):
     ours = drawn(initializer, np.arange(4000) << 32).view(-1).sort().values
     theirs = (like or initializer)(torch.empty(len(ours))).sort().values
     distance = (torch.searchsorted(theirs, ours) - torch.arange(len(ours))).abs().max() / len(ours)
@@ -151,7 +151,7 @@ def test_new_rows_never_change():
 @pytest.mark.parametrize(
     ("initializer", "value"), [(init.zeros_, 0), (init.ones_, 1), (functools.partial(init.constant_, val=-2.5), -2.5)]
 )
-def test_constant_laws(initializer, value):
+def test_constant_distributions(initializer, value):
     assert (drawn(initializer, np.arange(9)) == value).all()
 
 

@@ -16,7 +16,7 @@ from tests.moments import support
 from tests.moments.support import COPIES, Model, Run, counts
 from torch_tpu_embed._checkpoint.folder import DiskFolder
 from torch_tpu_embed._core import device_lock, transfer
-from torch_tpu_embed._nn.table_module import TableModule
+from torch_tpu_embed._modules.table_module import TableModule
 
 PATIENCE = 120  # seconds after which a thread counts as hung
 A_WHILE = 0.2  # seconds in which a thread that should be waiting must not finish

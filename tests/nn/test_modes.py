@@ -198,8 +198,8 @@ def test_evaluation_with_no_sync_stops_compiling(where):
 @pytest.mark.xla
 @pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_the_memory_of_small_tables_grows_with_their_data(count):
-    from torch_tpu_embed._nn.table_module import table_ref
+    from torch_tpu_embed._modules.table_module import table_ref
 
     tables = [te.Embedding(100, 16, optimizer=te.Adagrad(), device="xla") for _ in range(count)]
-    stores = [table_ref(table).rule_table.rows.stack.store for table in tables]
+    stores = [table_ref(table).stored_table.rows.stack.store for table in tables]
     assert sum(one.nbytes for store in stores for one in store.tensors()) <= 2 * count * (100 * 16 * 4 * 2)

@@ -11,7 +11,7 @@ from torch import nn
 import torch_tpu_embed as te
 from tests.nn.test_rows import PLACEMENTS, backward, stacked
 from tests.support.devices import Counters, sync
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 
 ROWS, DIM = 40, 3
 

@@ -15,7 +15,7 @@ from tests.sparsecore.support import compare, make_batch, make_model, one_step
 from tests.support import golden
 from tests.support.devices import Counters, run_child, sync
 from torch_tpu_embed._core import transfer
-from torch_tpu_embed._nn.tpu_embedding import binding_of
+from torch_tpu_embed._modules.tpu_embedding import collection_of
 from torch_tpu_embed._xla import sparsecore
 
 pytestmark = [pytest.mark.xla, pytest.mark.filterwarnings(support.QUIET)]
@@ -69,7 +69,7 @@ def test_a_batch_over_the_limit_is_split_and_steps_each_row_once():
         compare(split_step, support.RULES[-1], steps=3)
         model = make_model(te.SGD(), **ON_CORES)
     split_step(model, te.EmbeddingOptimizer(model), 0)
-    assert min(binding_of(model).table_set.stacks[0]._pass_counts.values()) > 2
+    assert min(collection_of(model).table_set.stacks[0]._pass_counts.values()) > 2
 
 
 def test_a_non_finite_gradient_reaches_only_its_rows():
@@ -184,7 +184,7 @@ def train_and_list_copies(folder):
     for step in (one_step, support.several_backwards, support.different_rates):
         step(model, optimizer, 0)
         sync()
-    size = binding_of(model).table_set.stacks[0].store.tensors()[0].numel()
+    size = collection_of(model).table_set.stacks[0].store.tensors()[0].numel()
     programs = [path.read_text() for path in Path(folder).glob("*cpu_after_optimizations.txt")]
     assert sum(" sort(" in program for program in programs) == 4  # different rates take two
     for shape in re.findall(r"= f32\[([\d,]+)\]\S* copy\(", "\n".join(programs)):

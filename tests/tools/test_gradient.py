@@ -17,7 +17,7 @@ from tests.support import small
 from tests.support.devices import Counters, sync
 from tests.support.small import flat
 from tests.tools.twins import IDS, close, recorded_warnings, same_weights, stock_and_converted
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 
 ONE = torch.tensor([1])
 
@@ -148,7 +148,7 @@ def test_a_bad_max_grad_norm_is_refused(norm):
 def test_neither_a_handle_nor_its_gradient_keeps_the_table_alive():
     table, optimizer, handle = lone()
     table(ONE).sum().backward()
-    gradient, store = handle.grad, weakref.ref(table_ref(table).rule_table.rows.stack.store)
+    gradient, store = handle.grad, weakref.ref(table_ref(table).stored_table.rows.stack.store)
     gradient.norm()
     gc.disable()
     try:

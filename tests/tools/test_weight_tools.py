@@ -12,7 +12,7 @@ import torch_tpu_embed as te
 from tests.support import small
 from tests.support.small import flat
 from tests.tools.twins import recorded_warnings
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 
 ONE, ALL = torch.tensor([1]), torch.arange(6)
 
@@ -176,6 +176,6 @@ def test_a_state_that_is_changed_and_loaded_is_silent_and_not_kept(device):
         assert flat(table(ONE)) == [-2]
     assert texts == []
     if device == "xla":
-        memory = weakref.ref(table_ref(table).rule_table.copies._watched[-1]._memory)
+        memory = weakref.ref(table_ref(table).stored_table.copies._watched[-1]._memory)
         del state
         assert memory() is None

@@ -13,7 +13,7 @@ import torch_tpu_embed as te
 from tests.keys.twins import hashed_row
 from tests.support.devices import run_child
 from torch_tpu_embed._inputs.bags import Bags
-from torch_tpu_embed._nn.tpu_embedding import binding_of
+from torch_tpu_embed._modules.tpu_embedding import collection_of
 from torch_tpu_embed._tpu import launch
 from torch_tpu_embed._tpu.job import Job
 
@@ -149,7 +149,7 @@ def _trace_a_vocabulary():
         embedding = child._module_on_placeholders(Job([table], [(0, bags)], "auto", None, 1))
         activations = child._trace_step(embedding, [bags])
         assert te.summary(embedding).tables["table_0"]["distinct_rows"] == 2
-        assert adapter.hlo_proto([*binding_of(embedding).table_set.stacks[0].store.tensors(), *activations])
+        assert adapter.hlo_proto([*collection_of(embedding).table_set.stacks[0].store.tensors(), *activations])
 
 
 @pytest.mark.jax

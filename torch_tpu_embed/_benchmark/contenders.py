@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 import torch_tpu_embed as te
-from torch_tpu_embed._benchmark.workloads import EPSILON, RATE, Bags, Workload
+from torch_tpu_embed._benchmark.workloads import EPSILON, RATE, HostBags, Workload
 from torch_tpu_embed._runtime import Runtime, resolve_runtime
 
 
 class Contender:
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         """The batch in the form that this contender's users hold it in. It is not timed."""
         raise NotImplementedError
 
@@ -57,7 +57,7 @@ class Ours(OnDevice):
         self.embedding = te.TPUEmbedding([te.FeatureConfig(table) for table in tables], workload.rule, device=device)
         self.optimizer, self.ragged = te.EmbeddingOptimizer(self.embedding), workload.ragged
 
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         return [te.Ragged(ids, splits) if self.ragged else ids for ids, splits in batch]
 
     def look_up(self, batch: Any) -> list[Tensor]:
@@ -84,7 +84,7 @@ class Bagged(OnDevice):
             self.optimizer = torch.optim.Adagrad(model.parameters(), RATE, eps=EPSILON)
         self.ids_device = "cpu" if host_ids else device
 
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         return [(ids.to(self.ids_device), splits[:-1].to(self.ids_device)) for ids, splits in batch]
 
     def look_up(self, batch: Any) -> list[Tensor]:
@@ -113,7 +113,7 @@ class Fbgemm(Contender):
             weight.zero_()
         self.gradient, self.dim = torch.cat(workload.gradients(), 1), workload.dim
 
-    def arrange(self, batch: list[Bags]) -> Any:
+    def arrange(self, batch: list[HostBags]) -> Any:
         lengths = torch.cat([splits.diff() for _, splits in batch])
         return torch.cat([ids for ids, _ in batch]), nn.functional.pad(lengths.cumsum(0), (1, 0))
 

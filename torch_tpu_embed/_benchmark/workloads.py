@@ -19,7 +19,7 @@ CRITEO_KAGGLE = (
 )
 
 
-class Bags(NamedTuple):
+class HostBags(NamedTuple):
     """One table's share of a batch."""
 
     ids: Tensor
@@ -56,14 +56,14 @@ class Workload:
     def with_fixed_bags(self) -> "Workload":
         return replace(self, ragged=False)
 
-    def draw(self, rng: np.random.Generator) -> list[Bags]:
+    def draw(self, rng: np.random.Generator) -> list[HostBags]:
         batch = []
         for size in self.sizes:
             count = self.batch_size
             lengths = rng.poisson(self.bag_size, count) if self.ragged else np.full(count, self.bag_size)
             ranks = np.floor((size + 1.0) ** rng.random(lengths.sum()) - 1).astype(np.int64)
             splits = np.concatenate([[0], lengths.cumsum()])
-            batch.append(Bags(torch.from_numpy(ranks * 2654435761 % size), torch.from_numpy(splits)))
+            batch.append(HostBags(torch.from_numpy(ranks * 2654435761 % size), torch.from_numpy(splits)))
         return batch
 
     def gradients(self) -> list[Tensor]:

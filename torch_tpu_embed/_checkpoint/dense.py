@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torch_tpu_embed._checkpoint.manifest import Array
 from torch_tpu_embed._core import transfer
-from torch_tpu_embed._nn import dtensors
 from torch_tpu_embed._runtime import runtime_of
+from torch_tpu_embed._tensors import dtensors
 
 
 def blocks(array: Array) -> list[range]:

@@ -23,12 +23,12 @@ from torch_tpu_embed._checkpoint.value_reader import ValueReader
 from torch_tpu_embed._core.locking import LOAD
 from torch_tpu_embed._core.vocabulary.state import Reload
 from torch_tpu_embed._exchange.ranks import Ranks
-from torch_tpu_embed._nn.key_state import refuse_load_in_mid_step
-from torch_tpu_embed._nn.named_tables import warn_of_other_readers
-from torch_tpu_embed._nn.table_module import locks_of, table_ref
-from torch_tpu_embed._nn.tables import RuleTable, Table
+from torch_tpu_embed._modules.named_tables import warn_of_other_readers
+from torch_tpu_embed._modules.table_module import locks_of, table_ref
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import sync_devices_of
+from torch_tpu_embed._tables.key_state import refuse_load_in_mid_step
+from torch_tpu_embed._tables.tables import StoredTable, Table
 from torch_tpu_embed._torch_compat import never_compiled, tree_map
 
 Match = Callable[[ModelState, Manifest], Targets]
@@ -143,8 +143,8 @@ def _warn(state: ModelState, targets: Targets) -> None:
 
 
 def _refuse_gradients(state: ModelState) -> None:
-    for key, binding in state.bindings.items():
-        if binding.has_gradients():
+    for key, collection in state.collections.items():
+        if collection.has_gradients():
             raise RuntimeError(
                 f"The tables of {key!r} have gradients, which belong to the weights that a load would replace. "
                 "Call step() or zero_grad() first."
@@ -186,7 +186,7 @@ class _Loader:
         ]
         for table, (source, weight) in targets.vocabularies.items():
             assert table.key_map is not None
-            fields = targets.tables[table].values() if isinstance(table, RuleTable) else [weight]
+            fields = targets.tables[table].values() if isinstance(table, StoredTable) else [weight]
             rows = vocabularies.rows_to_read(table.key_map, source, saved)
             reads += [(number, rows) for number in (*fields, source.keys, source.last_seen)]
             reads.append((source.waiting, range(saved.arrays[source.waiting].rows)))
@@ -201,7 +201,7 @@ class _Loader:
     def fill(self) -> None:
         for keyed, reload in self._reloads.items():
             reload.apply()
-            if not isinstance(keyed, RuleTable):
+            if not isinstance(keyed, StoredTable):
                 _, number = self._targets.vocabularies[keyed]
                 array = dataclasses.replace(self._saved.arrays[number], shape=list(keyed.shape))
                 dense.write(keyed.parameter, array, functools.partial(self._read, keyed, number))
@@ -215,7 +215,7 @@ class _Loader:
             return vocabularies.read_moved(self._reloads[table], self._saved, self.reader, number, rows, free)
         return self.reader.read(number, rows)
 
-    def _fill_table(self, table: RuleTable, numbers: dict[str, int]) -> None:
+    def _fill_table(self, table: StoredTable, numbers: dict[str, int]) -> None:
         """Rows beyond the saved ones keep their values in the fields that load. Other slots start afresh."""
         rows = table.rows
         saved_rows = rows.size if table in self._reloads else self._saved.arrays[numbers[WEIGHT]].rows

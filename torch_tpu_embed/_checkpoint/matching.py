@@ -18,8 +18,8 @@ from torch_tpu_embed._checkpoint.manifest import (
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._checkpoint.values import array_of
 from torch_tpu_embed._config import Hashed, Keys, Vocabulary
-from torch_tpu_embed._nn.tables import RuleTable, Table
 from torch_tpu_embed._rules import WEIGHT
+from torch_tpu_embed._tables.tables import StoredTable, Table
 
 
 @dataclass
@@ -28,15 +28,15 @@ class Targets:
 
     saved: Manifest  # under the model's keys
     is_warm: bool  # whether the model may have grown or changed
-    tables: dict[RuleTable, dict[str, int]] = field(default_factory=dict)
+    tables: dict[StoredTable, dict[str, int]] = field(default_factory=dict)
     tensors: list[tuple[Tensor, int]] = field(default_factory=list)
-    sources: dict[RuleTable, SavedTable] = field(default_factory=dict)  # of the tables whose slots load
+    sources: dict[StoredTable, SavedTable] = field(default_factory=dict)  # of the tables whose slots load
     # A table with a vocabulary may have been saved with another capacity. The number is of its weight's array.
     vocabularies: dict[Table, tuple[SavedVocabulary, int]] = field(default_factory=dict)
     casts: list[Cast] = field(default_factory=list)  # those that some values would not survive
     outcomes: dict[str, str] = field(default_factory=dict)  # what `warm_start` reports, by key
 
-    def lacks_slots(self, table: RuleTable) -> bool:
+    def lacks_slots(self, table: StoredTable) -> bool:
         return len(self.tables[table]) < len(table.rows.fields)
 
 
@@ -54,7 +54,7 @@ def match_exactly(state: ModelState, saved: Manifest) -> Targets:
 def match_shared(state: ModelState, saved: Manifest, *, is_warm: bool) -> Targets:
     """Matches the keys that both sides have. Keys that are tied in the model share their outcome."""
     matcher = _Matcher(state, Targets(saved, is_warm))
-    own: dict[str, RuleTable | Tensor] = state.tables | state.tensors
+    own: dict[str, StoredTable | Tensor] = state.tables | state.tensors
     firsts: dict[int, tuple[str, int, str]] = {}  # a key, its array and its outcome, by the identity of what it fills
     for key, target in own.items():
         if key not in saved.model:
@@ -93,13 +93,13 @@ class _Matcher:
         self._keyed, self._growing_tensors = state.keyed, state.growing_tensors()
         self._sources = {table.weight: table for table in self._saved.tables}
 
-    def add(self, key: str, target: RuleTable | Tensor, number: int) -> str:
+    def add(self, key: str, target: StoredTable | Tensor, number: int) -> str:
         """Checks and notes that array `number` fills `target`, and returns the outcome."""
         source, keys = self._sources.get(number), self._saved.keys.get(key)
         if isinstance(keys, SavedVocabulary):
             self.targets.vocabularies[self._keyed[key]] = keys, number
         rows = self._saved_rows(key, target, number)
-        if isinstance(target, RuleTable):
+        if isinstance(target, StoredTable):
             has_same_rule = self._add_table(key, target, number, source, rows)
         else:
             self._check(repr(key), number, tuple(target.shape), rows, target.dtype)
@@ -110,12 +110,16 @@ class _Matcher:
             return "weights only"
         return "grown" if rows is not None and rows < target.shape[0] else "loaded"
 
-    def _saved_rows(self, key: str, target: RuleTable | Tensor, number: int) -> int | None:
+    def _saved_rows(self, key: str, target: StoredTable | Tensor, number: int) -> int | None:
         """How many rows a table must have been saved with, if that may differ from its own number."""
         keys, shape = self._saved.keys.get(key), self._saved.arrays[number].shape
         if isinstance(keys, SavedVocabulary):
             return self._saved.arrays[keys.keys].rows
-        if not self._is_warm or not shape or not (isinstance(target, RuleTable) or id(target) in self._growing_tensors):
+        if (
+            not self._is_warm
+            or not shape
+            or not (isinstance(target, StoredTable) or id(target) in self._growing_tensors)
+        ):
             return None
         if keys and shape[0] != target.shape[0]:
             raise ValueError(
@@ -124,7 +128,9 @@ class _Matcher:
             )
         return min(shape[0], target.shape[0])
 
-    def _add_table(self, key: str, table: RuleTable, weight: int, source: SavedTable | None, rows: int | None) -> bool:
+    def _add_table(
+        self, key: str, table: StoredTable, weight: int, source: SavedTable | None, rows: int | None
+    ) -> bool:
         """Returns whether it was saved with the same kind of rule."""
         numbers = {WEIGHT: weight}
         if source and source.rule == table.formula.name and {WEIGHT, *source.slots} == table.rows.fields.keys():

@@ -26,11 +26,11 @@ from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._config import Hashed
 from torch_tpu_embed._core.locking import COPY, SAVE, TableLock
 from torch_tpu_embed._exchange.ranks import Ranks
-from torch_tpu_embed._nn.dtensors import is_dtensor
-from torch_tpu_embed._nn.table_module import locks_of
-from torch_tpu_embed._nn.tables import RuleTable, Table
+from torch_tpu_embed._modules.table_module import locks_of
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import host_count, sync_devices_of
+from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._tensors.dtensors import is_dtensor
 from torch_tpu_embed._torch_compat import never_compiled
 
 
@@ -123,7 +123,7 @@ class _Contents:
         arrays = [self.arrays[number] for number, tensor in self.tensors.items() if is_dtensor(tensor)]
         return [(array.dtype, array.shape) for array in arrays]
 
-    def _add_fields(self, table: RuleTable) -> dict[str, int]:
+    def _add_fields(self, table: StoredTable) -> dict[str, int]:
         exchange, numbers = table.rows.stack.exchange, {}
         writers = host_count() if exchange.parts > 1 else exchange.shards
         for name, shape in table.shapes().items():
@@ -138,7 +138,7 @@ class _Contents:
             self.arrays.append(Array(dtype_name(tensor.dtype), list(tensor.shape)))
         return self._numbers[id(tensor)]
 
-    def _describe(self, table: RuleTable, numbers: dict[str, int]) -> SavedTable:
+    def _describe(self, table: StoredTable, numbers: dict[str, int]) -> SavedTable:
         return SavedTable(
             weight=numbers[WEIGHT],
             rule=table.formula.name,
@@ -181,7 +181,7 @@ def _write(contents: _Contents, folder: Folder, data_folder: str, ranks: Ranks) 
     return writer.files, writer.chunks
 
 
-def _write_table(table: RuleTable, numbers: dict[str, int], writers: int, writer: ChunkWriter, ranks: Ranks) -> None:
+def _write_table(table: StoredTable, numbers: dict[str, int], writers: int, writer: ChunkWriter, ranks: Ranks) -> None:
     for start, stop in table.rows.blocks():
         with ranks.together():
             if writers == 1 and ranks.rank > 0 and host_count() == 1:

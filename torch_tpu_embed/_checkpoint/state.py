@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._core.locking import ALL_BUT_SAVE, allowing
 from torch_tpu_embed._core.store import refuse_freed
-from torch_tpu_embed._nn.binding import Binding
-from torch_tpu_embed._nn.dtensors import is_dtensor
-from torch_tpu_embed._nn.key_state import live_state_without_keys
-from torch_tpu_embed._nn.named_tables import readers_of_unnamed
-from torch_tpu_embed._nn.table_module import TableModule, has_rule, table_modules, table_ref
-from torch_tpu_embed._nn.tables import RuleTable, Table
-from torch_tpu_embed._nn.weight import table_behind
-from torch_tpu_embed._nn.wrappers import wrapped_child_name
+from torch_tpu_embed._modules.named_tables import readers_of_unnamed
+from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_modules, table_ref
+from torch_tpu_embed._modules.wrappers import wrapped_child_name
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import sync_devices_of
+from torch_tpu_embed._tables.collection import TableCollection
+from torch_tpu_embed._tables.key_state import live_state_without_keys
+from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._tables.weight import table_behind
+from torch_tpu_embed._tensors.dtensors import is_dtensor
 
 
 class ModelState:
@@ -28,7 +28,7 @@ class ModelState:
 
     Attributes:
         tables: The tables with a rule.
-        bindings: The binding of each of those.
+        collections: The collection of each of those.
         modules: The module of every table, by the key of its weight.
         keyed: The tables that have `keys`, with a rule or without, by the key of their weight.
         tensors: The dense parameters and buffers themselves, which can be filled in place.
@@ -41,13 +41,13 @@ class ModelState:
         own = set(map(id, _tensors_of(model)))  # FSDP2 has just swapped its gathered Parameters for their shards.
         wrappers = _wrappers(model)
         self._keys = {_unwrapped(key, wrappers): key for key in self._state_dict}
-        self.tables: dict[str, RuleTable] = {}
-        self.bindings: dict[str, Binding] = {}
+        self.tables: dict[str, StoredTable] = {}
+        self.collections: dict[str, TableCollection] = {}
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, Any] = {}
         for key, value in zip(self._keys, self._state_dict.values(), strict=True):
             if ref := table_behind(value, detached=True):
-                self.tables[key], self.bindings[key] = ref.rule_table, ref.binding
+                self.tables[key], self.collections[key] = ref.stored_table, ref.collection
             elif id(value) in own and value.layout == torch.strided:
                 self.tensors[key] = value
             else:
@@ -57,7 +57,7 @@ class ModelState:
             for name, module in table_modules(model)
         }
         keyed = [table_ref(module).table for module in self.modules.values() if table_ref(module).table.config.keys]
-        by_value = {id(table if isinstance(table, RuleTable) else table.parameter): table for table in keyed}
+        by_value = {id(table if isinstance(table, StoredTable) else table.parameter): table for table in keyed}
         self.keyed: dict[str, Table] = {
             key: by_value[id(value)] for key, value in (self.tables | self.tensors).items() if id(value) in by_value
         }

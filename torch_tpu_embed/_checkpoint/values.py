@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._checkpoint.manifest import DTYPES, Node, dtype_name, is_count
-from torch_tpu_embed._nn.dtensors import is_dtensor
+from torch_tpu_embed._tensors.dtensors import is_dtensor
 
 MAX_DEPTH = 64
 _EXACT_IN_JSON = 2**53

@@ -12,7 +12,7 @@ from torch_tpu_embed._checkpoint.loading import fill_model
 from torch_tpu_embed._checkpoint.manifest import Manifest
 from torch_tpu_embed._checkpoint.matching import Targets, listed, match_shared
 from torch_tpu_embed._checkpoint.state import ModelState
-from torch_tpu_embed._nn.table_module import table_ref
+from torch_tpu_embed._modules.table_module import table_ref
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._torch_compat import never_compiled
 
@@ -100,9 +100,9 @@ def _old_keys(saved_keys: list[str], prefixes: dict[str, str]) -> dict[str, str]
 def _refuse_renumbered_tables(state: ModelState, saved: Manifest, old_keys: dict[str, str]) -> None:
     """Tables with no name are numbered by their features, so adding or removing one can give a table another's name."""
     refs = {key.removesuffix(f".{WEIGHT}"): table_ref(module) for key, module in state.modules.items()}
-    refs = {name: ref for name, ref in refs.items() if not ref.binding.is_drop_in}
+    refs = {name: ref for name, ref in refs.items() if not ref.collection.is_drop_in}
     prefixes = {name: name.removesuffix(ref.table.name) for name, ref in refs.items()}
-    inputs_at = {prefixes[name]: ref.binding.inputs for name, ref in refs.items()}
+    inputs_at = {prefixes[name]: ref.collection.inputs for name, ref in refs.items()}
     moves = {}
     for key, was_read_by in saved.features.items():
         name = key.removesuffix(f".{WEIGHT}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tpu_embed._config import Initializer
-from torch_tpu_embed._keys.laws import ELEMENTWISE
+from torch_tpu_embed._keys.distributions import ELEMENTWISE
 from torch_tpu_embed._runtime import runtime_of
 
 InitialValues = Callable[[int, int], Tensor]  # from a range of ids to their rows

@@ -127,11 +127,11 @@ class Lookups:
                 capacity.grow(stack.worst_needs(counts), training)
 
     def accept(
-        self, stacks: Sequence[Stack], batch: Batch, *, training: bool, repeated: bool, learners: Collection[int] = ()
+        self, stacks: Sequence[Stack], batch: Batch, *, training: bool, repeated: bool, admitting: Collection[int] = ()
     ) -> list[Accepted]:
         """Raises a batch's error, or grows the capacities to hold it. A `repeated` lookup is not counted again.
 
-        For the vocabularies of the tables numbered in `learners`, this is a training lookup.
+        For the vocabularies of the tables numbered in `admitting`, this is a training lookup.
         """
         contents = self.inputs.unpack(batch)
         if contents.error is None and self.device_checks:
@@ -144,9 +144,9 @@ class Lookups:
             return self._accept_rows(stacks, contents, verb, training=training, repeated=repeated)
 
         read = {one.table for number, one in enumerate(self.inputs.features) if number not in contents.skipped}
-        learners = [] if repeated else sorted(read.intersection(learners))
-        stage = KeyStage(self.key_maps, stacks, contents.stacks, learners, repeated=repeated)
-        names = [self.key_maps[table].name for table in learners]
+        admitting = [] if repeated else sorted(read.intersection(admitting))
+        stage = KeyStage(self.key_maps, stacks, contents.stacks, admitting, repeated=repeated)
+        names = [self.key_maps[table].name for table in admitting]
         self._agree(f"{verb} and admitting keys to {names} of", (), contents.error or stage.error)
         with span("keys"):
             contents = contents._replace(stacks=stage.resolve(self.inputs.routes))

@@ -14,8 +14,8 @@ from numba.extending import intrinsic
 from torch_tpu_embed._compiled.jit import Floats, Int64s, array
 from torch_tpu_embed._compiled.parallel import in_task, parallel, stack_int32s, task_count
 from torch_tpu_embed._compiled.prefetch import prefetch
+from torch_tpu_embed._keys.distributions import Distribution
 from torch_tpu_embed._keys.hashing import splitmix64
-from torch_tpu_embed._keys.laws import Law
 
 Matrix = Annotated[np.ndarray, array(np.float32, 2, written=True)]
 Slot = tuple[np.ndarray, float]  # contiguous float32 rows, and their initial value
@@ -40,15 +40,20 @@ _ALMOST_ONE = f32(1 - 2**-24)
 
 
 def draw_rows(
-    law: Law, seed: int, keys: np.ndarray, table: np.ndarray, rows: np.ndarray, slots: Sequence[Slot] = ()
+    distribution: Distribution,
+    seed: int,
+    keys: np.ndarray,
+    table: np.ndarray,
+    rows: np.ndarray,
+    slots: Sequence[Slot] = (),
 ) -> None:
     """Sets distinct `rows` of a contiguous float32 `table` to the first weights of `keys`, and resets their slots.
 
     One slot is filled along with the draw, whose arithmetic then hides the wait for its memory.
     """
-    tasks, numbers = task_count(len(rows) * table.shape[1], _LEAST_VALUES), np.array(law[1:], np.float32)
+    tasks, numbers = task_count(len(rows) * table.shape[1], _LEAST_VALUES), np.array(distribution[1:], np.float32)
     first, *others = slots or [(np.empty((len(table), 0), np.float32), 0.0)]
-    _draw(tasks, law.is_normal, numbers, seed, keys, table, rows, *first)
+    _draw(tasks, distribution.is_normal, numbers, seed, keys, table, rows, *first)
     for slot in others:
         _fill(tasks, rows, *slot)
 
@@ -122,16 +127,18 @@ def _fill_row(rows: np.ndarray, turn: int, slot: np.ndarray, initial: float) -> 
 
 
 @in_task
-def _draw_uniform(law: np.ndarray, state: np.uint64, row: np.ndarray) -> None:
-    mean, scale, lower, upper = law[0], law[1], law[4], law[5]
+def _draw_uniform(numbers: np.ndarray, state: np.uint64, row: np.ndarray) -> None:
+    mean, scale, lower, upper = numbers[0], numbers[1], numbers[4], numbers[5]
     for column in range(len(row)):
         row[column] = _clamp(mean + scale * _uniform(state, column), lower, upper)
 
 
 @in_task
-def _draw_normal(law: np.ndarray, state: np.uint64, first: int, run: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
+def _draw_normal(
+    numbers: np.ndarray, state: np.uint64, first: int, run: np.ndarray, x: np.ndarray, w: np.ndarray
+) -> None:
     """Draws the columns from `first` on. In one loop, the stages would each wait for the one before."""
-    mean, scale, centre, radius, lower, upper = law[0], law[1], law[2], law[3], law[4], law[5]
+    mean, scale, centre, radius, lower, upper = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5]
     for at in range(len(run)):
         x[at] = _clamp(centre + radius * _uniform(state, first + at), -_ALMOST_ONE, _ALMOST_ONE)
     tails = np.int32(0)
@@ -153,7 +160,7 @@ def _draw(
     task: int,
     tasks: int,
     is_normal: bool,
-    law: Floats,
+    numbers: Floats,
     seed: int,
     keys: Int64s,
     table: Matrix,
@@ -168,9 +175,9 @@ def _draw(
         state, row = _mix(_mix(np.uint64(keys[turn])) ^ salt), table[rows[turn]]
         if is_normal:
             for first in range(0, len(row), _RUN):
-                _draw_normal(law, state, first, row[first : first + _RUN], x, w)
+                _draw_normal(numbers, state, first, row[first : first + _RUN], x, w)
         else:
-            _draw_uniform(law, state, row)
+            _draw_uniform(numbers, state, row)
 
 
 @parallel

@@ -18,7 +18,7 @@ from torch_tpu_embed._inputs.ragged import Ragged, as_array, as_tensor
 from torch_tpu_embed._keys.hashing import as_key
 
 
-class Runs(NamedTuple):
+class FlatBags(NamedTuple):
     """Bag `i` is `values[splits[i]:splits[i + 1]]`. The int64 splits have been checked."""
 
     values: Tensor
@@ -71,12 +71,12 @@ def flat(ids: Tensor) -> Tensor:
     return ids.reshape(math.prod(ids.shape))
 
 
-def runs_of_width(ids: Tensor, width: int, count: int) -> Runs:
+def runs_of_width(ids: Tensor, width: int, count: int) -> FlatBags:
     """`count` bags of `width` ids each."""
-    return Runs(flat(ids), torch.arange(count + 1, device=ids.device) * width)
+    return FlatBags(flat(ids), torch.arange(count + 1, device=ids.device) * width)
 
 
-def runs_at(ids: Any, offsets: Any, has_last: bool, subject: str) -> Runs:
+def runs_at(ids: Any, offsets: Any, has_last: bool, subject: str) -> FlatBags:
     """Bags that start at `offsets`, which end with the number of ids if `has_last`."""
     ids, splits = integers(ids, "ids", subject), widened(integers(offsets, "offsets", subject))
     if ids.ndim != 1 or splits.ndim != 1:
@@ -96,17 +96,17 @@ def runs_at(ids: Any, offsets: Any, has_last: bool, subject: str) -> Runs:
         return errors.invalid_splits(subject, "offsets", entry, int(splits[entry]), count)
 
     message = f"{subject}: the offsets must start at 0, never decrease, and cover exactly the values."
-    return Runs(flat(ids), checked(splits, valid, message, explain))
+    return FlatBags(flat(ids), checked(splits, valid, message, explain))
 
 
-def runs_of(value: Any, subject: str) -> Runs | None:
+def runs_of(value: Any, subject: str) -> FlatBags | None:
     """The bags of a pair `(values, offsets)` or of a `Ragged`, and None for any other input."""
     if isinstance(value, Ragged):
         return runs_at(value.values, value.row_splits, True, subject)
     return runs_at(*value, False, subject) if isinstance(value, tuple | list) else None  # type: ignore[call-arg]
 
 
-def weights_of(value: Any, ids: Runs, subject: str) -> Tensor:
+def weights_of(value: Any, ids: FlatBags, subject: str) -> Tensor:
     """One finite weight for each id, from a tensor, or from a pair or a `Ragged` whose bags are those of the ids."""
     weights = value
     if isinstance(value, Ragged | tuple | list):

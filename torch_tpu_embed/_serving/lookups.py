@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_tpu_embed._inputs.bags import Feature
 from torch_tpu_embed._serving import inputs
-from torch_tpu_embed._serving.inputs import Runs
+from torch_tpu_embed._serving.inputs import FlatBags
 from torch_tpu_embed._serving.table import ServedTable, pool
 
 
@@ -22,7 +22,7 @@ def look_up(table: ServedTable, feature: Feature, value: Any, weights: Any) -> T
     return _look_up_dense(table, feature, inputs.integers(value, "ids", feature.subject))
 
 
-def _look_up_ragged(table: ServedTable, feature: Feature, runs: Runs, weights: Any) -> Tensor:
+def _look_up_ragged(table: ServedTable, feature: Feature, runs: FlatBags, weights: Any) -> Tensor:
     count, shape, length = runs.splits.shape[0] - 1, feature.output_shape, feature.max_sequence_length
     if shape is not None and count == math.prod(shape):
         length = 0
@@ -69,7 +69,7 @@ def one_each(table: ServedTable, feature: Feature, ids: Tensor) -> Tensor:
     return table.as_activations(table.take(rows)).reshape(*ids.shape, table.dim)
 
 
-def sequences(table: ServedTable, feature: Feature, runs: Runs, length: int) -> Tensor:
+def sequences(table: ServedTable, feature: Feature, runs: FlatBags, length: int) -> Tensor:
     """The first `length` vectors of each bag, padded with zeros: `[bags, length, dim]`."""
     rows, _ = table.find(feature, runs.values, runs.bag_of)
     entries = runs.splits[:-1, None] + torch.arange(length, device=rows.device)
@@ -78,7 +78,7 @@ def sequences(table: ServedTable, feature: Feature, runs: Runs, length: int) -> 
     return table.as_activations(table.take(chosen)).reshape(entries.shape[0], length, table.dim)
 
 
-def combined(table: ServedTable, feature: Feature, runs: Runs, gains: Tensor | None) -> Tensor:
+def combined(table: ServedTable, feature: Feature, runs: FlatBags, gains: Tensor | None) -> Tensor:
     """A vector for each bag: `[bags, dim]`."""
     (rows, present), splits = table.find(feature, runs.values, runs.bag_of), runs.splits
     if feature.combiner == "max":

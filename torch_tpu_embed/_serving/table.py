@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from torch_tpu_embed._config import Hashed, QuantizationConfig, TableConfig, quantize
 from torch_tpu_embed._inputs.bags import Feature
-from torch_tpu_embed._nn import tracers
-from torch_tpu_embed._nn.key_access import refuse_shared_rows
-from torch_tpu_embed._nn.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
-from torch_tpu_embed._nn.table_methods import host_keys, host_values, rows_of
+from torch_tpu_embed._modules.key_access import refuse_shared_rows
+from torch_tpu_embed._modules.metadata import HASH_SEED, add_metadata, hash_seed, problem_with_seed
+from torch_tpu_embed._modules.table_methods import host_keys, host_values, rows_of
 from torch_tpu_embed._serving import inputs, storage
 from torch_tpu_embed._serving.keys import KeyIndex, hashed_rows
 from torch_tpu_embed._serving.weight import DecodedWeight
+from torch_tpu_embed._tables import tracers
 
 
 class ServedTable(nn.Module):

@@ -17,13 +17,12 @@ from torch_tpu_embed._core import locking, transfer
 from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.state import export
-from torch_tpu_embed._nn import drop_ins
-from torch_tpu_embed._nn.handle import HANDLE
-from torch_tpu_embed._nn.row_access import row_access
-from torch_tpu_embed._nn.table_methods import calling_together
-from torch_tpu_embed._nn.table_module import TableModule, has_rule, locks_of, table_modules, table_ref, tensor_of
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
-from torch_tpu_embed._nn.wrappers import wrapped_child_name
+from torch_tpu_embed._modules import drop_ins
+from torch_tpu_embed._modules.row_access import row_access
+from torch_tpu_embed._modules.table_methods import calling_together
+from torch_tpu_embed._modules.table_module import TableModule, has_rule, locks_of, table_modules, table_ref, tensor_of
+from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding, collection_of
+from torch_tpu_embed._modules.wrappers import wrapped_child_name
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import outside_inference_mode, sync_devices_of
 from torch_tpu_embed._serving import storage
@@ -36,6 +35,7 @@ from torch_tpu_embed._serving.modules import (
     served_class,
 )
 from torch_tpu_embed._serving.table import ServedTable
+from torch_tpu_embed._tables.handle import HANDLE
 
 # For each of this library's modules, `torch.nn`'s like module if there is one, and the served one.
 _REPLACEMENTS: dict[Any, tuple[Any, Any]] = {
@@ -136,7 +136,7 @@ class _Copier:
 
     def _replace(self, module: nn.Module) -> None:
         if isinstance(module, TPUEmbedding):
-            inputs = binding_of(module).inputs
+            inputs = collection_of(module).inputs
             tables = ServedTables({name: self._served_table(module.tables[name]) for name in module.tables})
             self._memo[id(module.tables)] = tables
             self._memo.update({id(module.tables[name]): tables[name] for name in tables})
@@ -160,7 +160,7 @@ class _Copier:
             return
         if subclasses[0] is not stock:
             served = served_class(served, subclasses[0])
-        (feature,) = table_ref(module).binding.inputs.features
+        (feature,) = table_ref(module).collection.inputs.features
         self._stand_in(module, served, table=self._served_table(module), feature=dict(vars(feature)))
 
     def _stand_in(self, module: nn.Module, kind: type[nn.Module], **added: Any) -> None:
@@ -178,7 +178,7 @@ class _Copier:
 
     def _parameter(self, module: TableModule, tensor: Tensor) -> Tensor:
         if not has_rule(module):  # It stays tied to any other module that holds it.
-            table_ref(module).binding.lookups.raise_device_errors()
+            table_ref(module).collection.lookups.raise_device_errors()
             if isinstance(tensor, nn.Parameter):
                 return self._on_host(tensor)
             return nn.Parameter(tensor.detach().to("cpu", copy=True), tensor.requires_grad)
@@ -217,7 +217,7 @@ def _name_row(keys: Keys, index: KeyIndex | None, rows: range, number: int) -> s
 
 
 def _blocks(module: TableModule) -> Iterator[tuple[range, Tensor]]:
-    """Runs of rows that cover a table, with their weights on the host."""
+    """FlatBags of rows that cover a table, with their weights on the host."""
     with calling_together(module, "copying"):
         access = row_access(module)
     size, dim = table_ref(module).table.shape

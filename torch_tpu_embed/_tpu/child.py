@@ -17,9 +17,9 @@ from torch_tpu_embed._config import FeatureConfig
 from torch_tpu_embed._core.vocabulary.owners import Requests
 from torch_tpu_embed._inputs.bags import Bags
 from torch_tpu_embed._inputs.key_batch import query_of
-from torch_tpu_embed._nn.optimizer import EmbeddingOptimizer
-from torch_tpu_embed._nn.tables import ParameterTable
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
+from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding, collection_of
+from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer
+from torch_tpu_embed._tables.tables import DenseTable
 from torch_tpu_embed._tpu import compiler
 from torch_tpu_embed._tpu.job import Job
 from torch_tpu_embed._tpu.report import Report
@@ -31,7 +31,7 @@ def compile_job(job: Job) -> Report:
     with sparsecore.compiling_for(job.topology.generation) if job.backend == "sparsecore" else nullcontext():
         embedding = _module_on_placeholders(job)
         activations = _trace_step(embedding, [_repeated(bags, job.chips) for _, bags in job.features])
-    buffers = [tensor for stack in binding_of(embedding).table_set.stacks for tensor in stack.store.tensors()]
+    buffers = [tensor for stack in collection_of(embedding).table_set.stacks for tensor in stack.store.tensors()]
     parameters = [parameter for parameter in embedding.parameters() if parameter.numel()]
     # Frozen tables are outputs too: a chip holds them whether or not the step changes them.
     proto = adapter.hlo_proto([*buffers, *parameters, *(one for one in activations if one.numel())])
@@ -51,10 +51,10 @@ def _module_on_placeholders(job: Job) -> TPUEmbedding:
         mesh = adapter.row_mesh(range(job.chips))
     features = [FeatureConfig(job.tables[table]) for table, _ in job.features]
     embedding = TPUEmbedding(features, device="meta", mesh=mesh, backend=job.backend)
-    binding = binding_of(embedding)
-    binding.move(PlaceholderRuntime(adapter.current_device()))
-    for table in binding.tables:
-        if isinstance(table, ParameterTable):
+    collection = collection_of(embedding)
+    collection.move(PlaceholderRuntime(adapter.current_device()))
+    for table in collection.tables:
+        if isinstance(table, DenseTable):
             old = table.parameter
             table.shared.replace(nn.Parameter(adapter.placeholder(old.shape, old.dtype), old.requires_grad))
     return embedding
@@ -69,9 +69,9 @@ def _repeated(bags: Bags, count: int) -> Bags:
 
 def _admit_keys(embedding: TPUEmbedding, bags: list[Bags]) -> None:
     """A vocabulary that does not learn would know no key, and so its lookup would be traced with no ids."""
-    binding = binding_of(embedding)
-    for feature, own in zip(binding.inputs.features, bags):
-        if key_map := binding.tables[feature.table].key_map:
+    collection = collection_of(embedding)
+    for feature, own in zip(collection.inputs.features, bags):
+        if key_map := collection.tables[feature.table].key_map:
             key_map.learn(Requests([key_map.sharding], [query_of(own.ids)[0]]).received[0])
             key_map.commit()
 
@@ -79,12 +79,12 @@ def _admit_keys(embedding: TPUEmbedding, bags: list[Bags]) -> None:
 def _trace_step(embedding: TPUEmbedding, bags: list[Bags]) -> list[Tensor]:
     """A step whose loss is half the sum of the squared activations. Tables with no rule take plain SGD."""
     optimizers: list[torch.optim.Optimizer] = []
-    if binding_of(embedding).rule_tables:
+    if collection_of(embedding).stored_tables:
         optimizers.append(EmbeddingOptimizer(embedding, dense=False))
     if dense := [parameter for parameter in embedding.parameters() if parameter.numel()]:
         optimizers.append(torch.optim.SGD(dense))
     _admit_keys(embedding, bags)
-    activations = embedding(binding_of(embedding).inputs.pack(lambda: bags))
+    activations = embedding(collection_of(embedding).inputs.pack(lambda: bags))
     if trained := [one for one in activations if one.requires_grad]:
         with torch.autograd.set_multithreading_enabled(False):  # autograd has threads for at most 127 devices
             torch.autograd.backward(trained, [one.detach() for one in trained])

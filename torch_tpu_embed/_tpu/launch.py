@@ -19,10 +19,10 @@ from torch_tpu_embed._inputs.batch import Batch, with_hashed_rows
 from torch_tpu_embed._inputs.errors import check_size
 from torch_tpu_embed._inputs.key_batch import KeyBatch
 from torch_tpu_embed._inputs.offsets import check_integers
-from torch_tpu_embed._nn.binding import Binding
-from torch_tpu_embed._nn.drop_ins import Embedding, EmbeddingBag
-from torch_tpu_embed._nn.table_module import table_ref
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding, binding_of
+from torch_tpu_embed._modules.drop_ins import Embedding, EmbeddingBag
+from torch_tpu_embed._modules.table_module import table_ref
+from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding, collection_of
+from torch_tpu_embed._tables.collection import TableCollection
 from torch_tpu_embed._tpu.compiler import OFFLINE
 from torch_tpu_embed._tpu.job import Job
 from torch_tpu_embed._tpu.report import Report
@@ -61,17 +61,17 @@ def preflight(embedding: nn.Module, features: Any, topology: str, *, sharded: bo
             f"preflight takes torch_tpu_embed's TPUEmbedding, Embedding or EmbeddingBag. Received: {type(embedding)}"
         )
     _checks.boolean("sharded", sharded)
-    target, binding = Topology.parse(topology), binding_of(embedding)
-    if binding.placement.backend == "sparsecore":
+    target, collection = Topology.parse(topology), collection_of(embedding)
+    if collection.placement.backend == "sparsecore":
         sparsecore.cores_per_chip(target.generation)
     chips = target.chips if sharded else 1
     if isinstance(features, Batch):
-        bags = _unpack(binding, features)
+        bags = _unpack(collection, features)
     else:
-        bags = list(map(with_hashed_rows, binding.inputs.features, binding.inputs.read(features, None)))
+        bags = list(map(with_hashed_rows, collection.inputs.features, collection.inputs.read(features, None)))
     check_size(chips * sum(len(one.ids) for one in bags), "ids", f"The batch of {chips} chips")
-    inputs = [(feature.table, one) for feature, one in zip(binding.inputs.features, bags)]
-    return _run(Job(_current_tables(binding), inputs, binding.placement.backend, target, chips))
+    inputs = [(feature.table, one) for feature, one in zip(collection.inputs.features, bags)]
+    return _run(Job(_current_tables(collection), inputs, collection.placement.backend, target, chips))
 
 
 def _as_tpu_embedding(module: Embedding | EmbeddingBag) -> TPUEmbedding:
@@ -79,31 +79,31 @@ def _as_tpu_embedding(module: Embedding | EmbeddingBag) -> TPUEmbedding:
     mode, padding_id = (module.mode, module.padding_idx) if isinstance(module, EmbeddingBag) else ("sum", None)
     if mode == "max":
         raise ValueError("preflight does not trace mode='max'. Ask about mode='sum', which has the same tables.")
-    (table,) = _current_tables(table_ref(module).binding)
+    (table,) = _current_tables(table_ref(module).collection)
     feature = FeatureConfig(dataclasses.replace(table, combiner=mode), padding_id=padding_id)
     return TPUEmbedding(feature, device="meta")
 
 
-def _current_tables(binding: Binding) -> list[TableConfig]:
+def _current_tables(collection: TableCollection) -> list[TableConfig]:
     """The tables with the dtype and freezing that they have now."""
     return [
         dataclasses.replace(table.config, dtype=table.parameter.dtype, trainable=table.parameter.requires_grad)
-        for table in binding.tables
+        for table in collection.tables
     ]
 
 
-def _unpack(binding: Binding, batch: Batch) -> list[Bags]:
+def _unpack(collection: TableCollection, batch: Batch) -> list[Bags]:
     """Each feature's bags: the inverse of `prepare`."""
-    contents = binding.inputs.unpack(batch)
+    contents = collection.inputs.unpack(batch)
     if contents.error:
         raise contents.error
-    if binding.placement.exchange.shards > 1:
+    if collection.placement.exchange.shards > 1:
         raise ValueError(
             "The Batch of a sharded module is already divided among that module's shards. Pass the features "
             "themselves, or use a module with neither mesh nor process_group, and sharded=True."
         )
     bags: dict[int, Bags] = {}
-    for route, stack in zip(binding.inputs.routes, contents.stacks):
+    for route, stack in zip(collection.inputs.routes, contents.stacks):
         if isinstance(stack, KeyBatch):
             bags.update(zip(route.features, stack.with_keys(route.members)))
             continue

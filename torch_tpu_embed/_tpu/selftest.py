@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from torch_tpu_embed._config import FeatureConfig, TableConfig
 from torch_tpu_embed._inputs.ragged import Ragged
-from torch_tpu_embed._nn.drop_ins import Embedding
-from torch_tpu_embed._nn.optimizer import EmbeddingOptimizer
-from torch_tpu_embed._nn.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._modules.drop_ins import Embedding
+from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding
+from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer
 from torch_tpu_embed._rules import Adagrad
 from torch_tpu_embed._runtime import runtime_of
 from torch_tpu_embed._tpu import machine

@@ -12,11 +12,11 @@ from torch_tpu_embed._config import TableConfig, Vocabulary
 from torch_tpu_embed._core.changes import IdSet
 from torch_tpu_embed._core.locking import TableLock
 from torch_tpu_embed._core.store import Fields
-from torch_tpu_embed._core.vocabulary.holds import Hold, Holds
 from torch_tpu_embed._core.vocabulary.owners import Requests, Sharding
+from torch_tpu_embed._core.vocabulary.pins import Pin, Pins
 from torch_tpu_embed._inputs.key_batch import Query, query_of
+from torch_tpu_embed._keys.distributions import distribution_of
 from torch_tpu_embed._keys.hashing import shard_of
-from torch_tpu_embed._keys.laws import law_of
 
 if TYPE_CHECKING:
     from torch_tpu_embed._keys.shard import Room, Shard
@@ -43,7 +43,7 @@ class KeyMap:
         """`is_replicated` says that other processes have the same shards, and make the same changes to them."""
         assert isinstance(config.keys, Vocabulary)
         self.name, self.policy, self.capacity = str(config.name), config.keys, config.vocabulary_size
-        self.sharding, self.law = sharding, law_of(config.initializer, config.dim)
+        self.sharding, self.distribution = sharding, distribution_of(config.initializer, config.dim)
         self.watchers: weakref.WeakSet[IdSet] = weakref.WeakSet()  # Each gets the keys that gain or lose a row.
         self.unknown_count = self.admitted_count = self.evicted_count = 0  # in this process
         self.has_refused_keys = self.has_warned = self.has_warned_of_mode = False
@@ -53,7 +53,7 @@ class KeyMap:
         self._repairs = lock.repairs
         self._uncommitted: list[np.ndarray] = []  # the keys that must leave if the running change is cut short
         self._unerased: list[np.ndarray] = []  # by own shard, local rows that were freed and may still have values
-        self.holds, self._removals = Holds(is_replicated=is_replicated), 0
+        self.pins, self._removals = Pins(is_replicated=is_replicated), 0
         self.replace(self._empty_shards(), 0, 0)
 
     def shard_capacity(self, shard: int) -> int:
@@ -74,10 +74,10 @@ class KeyMap:
         if self.watchers:
             self._tell(np.concatenate([_held_keys(shard) for shard in (*self.shards, *shards)]))
         self._removals += 1
-        self.holds.note_reset()
-        self.holds.settle(0)  # Until the last line no key can be evicted, whichever state an interruption leaves.
+        self.pins.note_reset()
+        self.pins.settle(0)  # Until the last line no key can be evicted, whichever state an interruption leaves.
         self.shards, self.seed, self.clock, self._unerased = shards, seed, clock, [_NO_ROWS] * len(shards)
-        self.holds.settle(clock)
+        self.pins.settle(clock)
 
     def _tell(self, keys: np.ndarray) -> None:
         for watcher in self.watchers:
@@ -216,8 +216,8 @@ class KeyMap:
             error = ValueError(f"Table {self.name!r} has no row for {short} of these keys. {self.why_full()}")
         (has_new_keys,) = self.sharding.ranks.agree([int(any(map(len, unknown)))], error)
         if has_new_keys:
-            if self.holds.settled_at == self.clock:  # No step needs these rows, so none has to come before they leave.
-                self.holds.settled_at += 1
+            if self.pins.settled_at == self.clock:  # No step needs these rows, so none has to come before they leave.
+                self.pins.settled_at += 1
             self.clock += 1
         self._begin()
         admitted = []
@@ -235,10 +235,10 @@ class KeyMap:
         found = self.find(asked)
         known = [rows[rows >= 0] for rows in found]
         self._tell(np.concatenate([query.keys[rows >= 0] for query, rows in zip(asked, found)]))
-        recent = [rows[shard.seen_by_row[rows] > self.holds.settled_at] for shard, rows in zip(self.shards, known)]
+        recent = [rows[shard.seen_by_row[rows] > self.pins.settled_at] for shard, rows in zip(self.shards, known)]
         if any(map(len, recent)):  # A gradient may be on its way to these rows, and must not reach another key.
-            self.holds.keep_until_step(Hold([], recent, 0, self._removals))
-        self.holds.note_forget()
+            self.pins.keep_until_step(Pin([], recent, 0, self._removals))
+        self.pins.note_forget()
         self._removals += 1
         self._unerased = list(map(np.union1d, self._unerased, known))
         self._begin([query.keys for query in asked])
@@ -252,8 +252,8 @@ class KeyMap:
         self._unerased = [_NO_ROWS] * len(self.shards)
 
     def _find_room(self, part: int, wanted: int, found: np.ndarray) -> "Room":
-        seen_until = self.holds.settled_at if self.policy.evict else 0
-        return self.shards[part].find_room(wanted, [found, *self.holds.rows(part)], seen_until)
+        seen_until = self.pins.settled_at if self.policy.evict else 0
+        return self.shards[part].find_room(wanted, [found, *self.pins.rows(part)], seen_until)
 
     def _admit(self, shard: "Shard", keys: np.ndarray, room: "Room", seen_rows: np.ndarray) -> Admitted:
         self._uncommitted.append(keys)
@@ -275,19 +275,19 @@ class KeyMap:
             "batch or by a forward that can still run backward. Raise vocabulary_size."
         )
 
-    # Holds
+    # Pins
 
-    def hold(self, asked: Sequence[Query], local_rows: Sequence[np.ndarray], *, has_learned: bool) -> Hold:
-        hold = Hold([query.keys for query in asked], local_rows, self.clock * has_learned, self._removals)
-        self.holds.add(hold)
-        return hold
+    def pin(self, asked: Sequence[Query], local_rows: Sequence[np.ndarray], *, has_learned: bool) -> Pin:
+        pin = Pin([query.keys for query in asked], local_rows, self.clock * has_learned, self._removals)
+        self.pins.add(pin)
+        return pin
 
-    def has_lost_rows(self, hold: Hold) -> bool:
+    def has_lost_rows(self, pin: Pin) -> bool:
         """Whether any rows of a lookup have since gone to other keys."""
-        if hold.removals == self._removals:
+        if pin.removals == self._removals:
             return False
-        for shard, keys, rows in zip(self.shards, hold.served_keys, hold.served_rows):
-            # A row that was never used looks like key 0's, and no hold keeps it from the next new key.
+        for shard, keys, rows in zip(self.shards, pin.served_keys, pin.served_rows):
+            # A row that was never used looks like key 0's, and no pin keeps it from the next new key.
             is_unused = rows.max(initial=-1) >= shard.free_rows()[0]
             if is_unused or (shard.keys_by_row[rows[rows >= 0]] != keys[rows >= 0]).any():
                 return True
@@ -295,22 +295,22 @@ class KeyMap:
 
     def note_step(self) -> None:
         """The table has stepped or been zeroed."""
-        self.holds.settle(self.clock)
+        self.pins.settle(self.clock)
 
 
 class Claim(NamedTuple):
-    """A lookup's hold, with the vocabulary that it is in."""
+    """A lookup's pin, with the vocabulary that it is in."""
 
     key_map: KeyMap
-    hold: Hold
+    pin: Pin
 
     @property
     def predates_reset(self) -> bool:
         """Whether the vocabulary has taken another state since the lookup. All ranks find the same."""
-        return self.hold.predates_reset
+        return self.pin.predates_reset
 
     def has_lost_rows(self) -> bool:
-        return self.key_map.has_lost_rows(self.hold)
+        return self.key_map.has_lost_rows(self.pin)
 
     def check(self) -> None:
         """Refuses a gradient that would reach other keys."""
@@ -322,18 +322,18 @@ class Claim(NamedTuple):
 
     def freed_rows(self) -> list[np.ndarray] | None:
         """For each own shard, the lookup's local rows whose keys `reset_rows` has since forgotten, if it was called."""
-        return self.key_map.free_among(self.hold.served_rows) if self.hold.predates_forget else None
+        return self.key_map.free_among(self.pin.served_rows) if self.pin.predates_forget else None
 
     def note_backward(self, *, awaits_step: bool, is_last: bool) -> None:
         """A gradient that `awaits_step` keeps the rows until then. After its last backward, the lookup lets go."""
         if awaits_step:
-            self.key_map.holds.keep_until_step(self.hold)
+            self.key_map.pins.keep_until_step(self.pin)
         if is_last:
-            self.key_map.holds.release(self.hold)
+            self.key_map.pins.release(self.pin)
 
     def warn_if_not_learning(self) -> None:
         """For the backward of a lookup in evaluation mode, in a table that could learn."""
-        key_map, rows = self.key_map, self.hold.rows
+        key_map, rows = self.key_map, self.pin.rows
         if not key_map.has_warned_of_mode and rows is not None and rows.min(initial=0) < 0:
             key_map.has_warned_of_mode = True
             warn(

@@ -33,7 +33,7 @@ def _write_in_place(stack: Stack, new: NewKeys) -> None:
         slots = [
             (_view(stack, member, name), field.initial) for name, field in stack.plan.fields.items() if name != WEIGHT
         ]
-        draw.draw_rows(key_map.law, key_map.seed, keys, _view(stack, member, WEIGHT), rows, slots)
+        draw.draw_rows(key_map.distribution, key_map.seed, keys, _view(stack, member, WEIGHT), rows, slots)
 
 
 def _view(stack: Stack, member: int, field: str) -> np.ndarray:
@@ -57,7 +57,7 @@ def _write_through_store(stack: Stack, new: NewKeys, length: int | None) -> None
             keys, local_rows = admitted[part]
             order, places = np.argsort(local_rows, kind="stable"), np.arange(start, start + len(keys))
             rows[part, places] = local_rows[order] + plan.row_map.splits[member]
-            draw.draw_rows(key_map.law, key_map.seed, keys[order], weights[part], places)
+            draw.draw_rows(key_map.distribution, key_map.seed, keys[order], weights[part], places)
             start += len(keys)
     device_rows, device_weights = stack.exchange.upload([rows, weights])
     slots = {

@@ -8,10 +8,10 @@ import numpy as np
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._core.capacity import Sizes
 from torch_tpu_embed._core.stack import Stack
-from torch_tpu_embed._core.vocabulary.holds import Hold
 from torch_tpu_embed._core.vocabulary.key_map import Admitted, Claim, KeyMap
 from torch_tpu_embed._core.vocabulary.new_rows import write_new_rows
 from torch_tpu_embed._core.vocabulary.owners import Requests
+from torch_tpu_embed._core.vocabulary.pins import Pin
 from torch_tpu_embed._inputs.batch import Route
 from torch_tpu_embed._inputs.entries import StackBatch, stack_bags
 from torch_tpu_embed._inputs.key_batch import KeyBatch, Query
@@ -41,14 +41,14 @@ class KeyStage:
             if isinstance(share, KeyBatch)
             for table, query in zip(stack.plan.tables, share.queries)
         }
-        self._holds: dict[int, Hold] = {}
+        self._pins: dict[int, Pin] = {}
         self._admitted: dict[int, list[Admitted]] = {}
         self.error: Exception | None = None  # why `resolve` must not be called
         self._first_answers = {table: self._first_answer(table) for table in self._queries} if repeated else {}
 
     def _first_answer(self, table: int) -> np.ndarray | None:
         """A recomputation must read what its first run read, though later lookups may have admitted more keys."""
-        answers = self._key_maps[table].holds.answers_to(self._queries[table].keys)
+        answers = self._key_maps[table].pins.answers_to(self._queries[table].keys)
         if any(not np.array_equal(answers[0], other) for other in answers[1:]):
             self.error = RuntimeError(
                 f"Table {self._key_maps[table].name!r} was asked twice for the same keys and admitted some in "
@@ -68,7 +68,7 @@ class KeyStage:
             if (first := self._first_answers.get(table)) is not None:
                 rows[table] = first
             elif not self._is_repeated:
-                self._holds[table].keys, self._holds[table].rows = query.keys, rows[table]
+                self._pins[table].keys, self._pins[table].rows = query.keys, rows[table]
                 key_maps[table].unknown_count += int(query.counts[rows[table] < 0].sum())
         resolved = []
         for route, stack, share in zip(routes, self._stacks, self._shares):
@@ -84,7 +84,7 @@ class KeyStage:
             local_rows, self._admitted[table] = key_map.learn(asked)
         else:
             local_rows = key_map.find(asked)
-        self._holds[table] = key_map.hold(asked, local_rows, has_learned=table in self._learning)
+        self._pins[table] = key_map.pin(asked, local_rows, has_learned=table in self._learning)
         return local_rows
 
     def _age_waiting(self) -> None:
@@ -114,4 +114,4 @@ class KeyStage:
     def claims(self, stack: Stack) -> Claims:
         """What keeps the rows of this lookup in one stack from being evicted."""
         tables = enumerate(stack.plan.tables)
-        return {member: Claim(self._key_maps[n], self._holds[n]) for member, n in tables if n in self._holds}
+        return {member: Claim(self._key_maps[n], self._pins[n]) for member, n in tables if n in self._pins}

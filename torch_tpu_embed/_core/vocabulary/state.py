@@ -154,8 +154,8 @@ class Reload:
         self.key_map.replace(self._shards, self._seed, self._clock)
 
 
-def _require(holds: object, problem: str) -> None:
-    if not holds:
+def _require(is_true: object, problem: str) -> None:
+    if not is_true:
         raise InvalidState(problem)
 
 

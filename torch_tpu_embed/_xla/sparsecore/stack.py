@@ -46,12 +46,12 @@ class _Bags(NamedTuple):
     capacity: Limits  # holds the entries, though perhaps not on the hardware
 
 
-class _Saved(NamedTuple):
+class _SavedLookup(NamedTuple):
     bags: _Bags
     counts: list[int]  # of each feature's bags on a chip
 
 
-class BagGradient(NamedTuple):
+class CoreGradient(NamedTuple):
     bags: _Bags
     values: Tensor  # [cores * samples, width] for each chip
 
@@ -154,7 +154,7 @@ class SparseCoreStack(Stack):
 
     # Lookup
 
-    def lookup(self, batch: StackBatch, sizes: Sizes) -> tuple[list[Tensor], _Saved]:
+    def lookup(self, batch: StackBatch, sizes: Sizes) -> tuple[list[Tensor], _SavedLookup]:
         ids, distinct, segment = sizes
         bags = _Bags(self._route(batch), self._samples(batch), Limits(ids // _EIGHTHS, distinct // _EIGHTHS, segment))
         limits, weights = self._on_hardware(bags.capacity), self.store.buffers[WEIGHT]
@@ -167,16 +167,16 @@ class SparseCoreStack(Stack):
             sum(rest, first), weights.blank_token(), cores=cores, dim=self.plan.dim, counts=tuple(counts)
         )
         weights.note_read(token)
-        return self._activations(pieces, batch.shapes), _Saved(bags, counts)
+        return self._activations(pieces, batch.shapes), _SavedLookup(bags, counts)
 
     # Update
 
-    def gradient(self, saved: _Saved, gradients: Sequence[Tensor | None]) -> BagGradient:
+    def gradient(self, saved: _SavedLookup, gradients: Sequence[Tensor | None]) -> CoreGradient:
         (bags, counts), cores, width = saved, self._grid.cores, self.store.width
         pieces = self._bag_gradients([*gradients, None], [*counts, cores * bags.samples - sum(counts)])
         by_bag = torch.nn.functional.pad(torch.cat(pieces), (0, width - self.plan.dim))
         by_core = by_bag.reshape(bags.samples, cores, width).transpose(0, 1).reshape(-1, width)
-        return BagGradient(bags, self.exchange.to_global(by_core))
+        return CoreGradient(bags, self.exchange.to_global(by_core))
 
     def check_whole_gradient(self, table: str) -> None:
         raise RuntimeError(
@@ -184,13 +184,13 @@ class SparseCoreStack(Stack):
             "looked up. Look up the rows that the loss needs, use .weight.detach(), or use backend='auto'."
         )
 
-    def merge(self, contributions: Sequence[Contribution]) -> list[BagGradient]:
+    def merge(self, contributions: Sequence[Contribution]) -> list[CoreGradient]:
         if len(contributions) == 1:
-            return [BagGradient(self._join(contributions), contributions[0].gradient.values)]
+            return [CoreGradient(self._join(contributions), contributions[0].gradient.values)]
         cores, width = self._grid.cores, self.store.width
         by_core = [self.exchange.to_local(one.gradient.values).reshape(cores, -1, width) for one in contributions]
         values = self.exchange.to_global(torch.cat(by_core, 1).reshape(-1, width))
-        return [BagGradient(self._join(contributions), values)]
+        return [CoreGradient(self._join(contributions), values)]
 
     def _join(self, contributions: Sequence[Contribution]) -> _Bags:
         batches = [one.gradient.bags for one in contributions]
@@ -205,18 +205,18 @@ class SparseCoreStack(Stack):
         member = np.searchsorted(self.plan.row_map.splits, csr.local_rows(entries, self._grid), "right") - 1
         return entries.select(np.isin(member, list(members)))
 
-    def _chip_row_gradients(self, merged: Sequence[BagGradient]) -> list[Tensor]:
+    def _chip_row_gradients(self, merged: Sequence[CoreGradient]) -> list[Tensor]:
         """The real op never shows its row gradients, so on any device these come from ordinary ops."""
         ((bags, values),) = merged
         operands = self._upload(bags.entries, bags.capacity), bags.capacity, self.exchange.to_local(values)
         return self._emulation.row_gradients(*operands, self.store.buffers[WEIGHT].local())
 
-    def by_row(self, merged: Sequence[BagGradient]) -> list[RowGradient]:
+    def by_row(self, merged: Sequence[CoreGradient]) -> list[RowGradient]:
         chip_rows, sums = self._chip_row_gradients(merged)
         rows = self.store.local_rows(chip_rows)
         return [RowGradient(self.exchange.to_global(rows), self.exchange.to_global(sums[:, : self.plan.dim]), False)]
 
-    def squared_norm(self, merged: Sequence[BagGradient]) -> Tensor:
+    def squared_norm(self, merged: Sequence[CoreGradient]) -> Tensor:
         rows, sums = self._chip_row_gradients(merged)
         squares = (sums * sums).sum(1).masked_fill(rows == NO_ROW, 0)
         return self.exchange.total(self.exchange.to_global(squares))
@@ -237,7 +237,7 @@ class SparseCoreStack(Stack):
             passes += [_Pass(piece, rate) for piece in self._split(entries, limits, MAX_PASSES - len(passes))]
         return passes
 
-    def update(self, merged: Sequence[BagGradient], rates: np.ndarray) -> None:
+    def update(self, merged: Sequence[CoreGradient], rates: np.ndarray) -> None:
         """Each pass after the first is a graph of its own: given two updates in one, the compiler copies the table."""
         ((bags, values),) = merged
         limits, (first, *rest) = self._on_hardware(bags.capacity), self._plan_update(bags, rates)
@@ -248,7 +248,7 @@ class SparseCoreStack(Stack):
             adapter.sync()
             self._update_pass(one, limits, values)
 
-    def updated_rows(self, merged: Sequence[BagGradient]) -> list[LocalRows]:
+    def updated_rows(self, merged: Sequence[CoreGradient]) -> list[LocalRows]:
         ((bags, _),) = merged
         rows, chips = csr.local_rows(bags.entries, self._grid), csr.owning_chips(bags.entries, self._grid)
         by_chip = [np.unique(rows[chips == chip]) for chip in range(self._grid.chips)]

@@ -1,0 +1,1 @@
+"""`EmbeddingOptimizer`, clipping, and what torch's own optimizers do with a table."""
