@@ -70,6 +70,23 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def dense_ops(monkeypatch):
+    """The names of the torch ops that have read all of a stored table, or all rows of its gradient."""
+    from torch_tpu_embed._tables.weight import FieldCell
+    from torch_tpu_embed._tensors.gradient import RowCell
+
+    names = []
+    for kind in (FieldCell, RowCell):
+
+        def read(cell, op, *, to_write=False, original=kind.read):
+            names.append(op)
+            return original(cell, op, to_write=to_write)
+
+        monkeypatch.setattr(kind, "read", read)
+    return names
+
+
 @pytest.fixture(scope="module")
 def check_scenario(request):
     """Checks one case of `worlds.cases`. The module's selected cases share their child processes."""

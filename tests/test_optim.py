@@ -10,6 +10,7 @@ import torch_tpu_embed as te
 from tests.support import small
 from tests.support.devices import sync
 from tests.support.small import flat
+from torch_tpu_embed._tensors.gradient import rows_in
 
 IDS = torch.tensor([1, 1, 3])
 STEPPED = [1, 1.8, 3, 3.9, 5, 6]
@@ -32,7 +33,7 @@ def test_rows_step_in_step_and_only_once(device):
     embedding(torch.tensor([5]))
     embedding(IDS).sum().backward()
     assert small.weights(embedding) == small.ROWS
-    assert [tuple(p.grad.shape) for p in embedding.parameters()] == [(0,)]
+    assert [flat(p.grad) for p in embedding.parameters()] == [[0, 2, 0, 1, 0, 0]]
     optimizer.step()
     optimizer.step()
     assert small.weights(embedding) == STEPPED
@@ -159,23 +160,24 @@ def test_dense_parameters_need_an_optimizer():
     assert len(te.EmbeddingOptimizer(with_head("cpu"), dense=False).param_groups) == 1
 
 
-def test_a_forgotten_step_raises():
-    embedding = small.embedding()
-    with pytest.raises(RuntimeError, match="EmbeddingOptimizer"):
+def test_a_torch_optimizer_refuses_a_table_that_nothing_would_step():
+    model = with_head("cpu")
+    dense, before = torch.optim.SGD(model.parameters(), 0.1), copy.deepcopy(model.state_dict())
+    dense.step()
+    model(IDS).sum().backward()
+    with pytest.raises(RuntimeError, match="SGD cannot step table 't'.*EmbeddingOptimizer"):
+        dense.step()
+    torch.testing.assert_close(model.state_dict(), before)
+    assert model[0].tables["t"].weight.grad is not None
+
+
+def test_any_number_of_backwards_add_up_in_bounded_memory():
+    embedding = small.embedding(rule=te.SGD(0.001))
+    for _ in range(1100):
         embedding(IDS).sum().backward()
-    te.EmbeddingOptimizer(embedding)
-    sum(embedding(IDS) for _ in range(1100)).sum().backward()  # one backward, however many lookups
-    embedding.zero_grad()
-    with pytest.raises(RuntimeError, match="1024 backwards"):
-        for _ in range(1025):
-            embedding(IDS).sum().backward()
-
-
-def test_a_penalty_over_parameters_raises(device):
-    model = with_head(device)
-    te.EmbeddingOptimizer(model, dense=False)
-    with pytest.raises(RuntimeError, match="penalty over parameters"), pytest.warns(UserWarning, match="not reach"):
-        (model(IDS).sum() + sum(p.square().sum() for p in model.parameters())).backward()
+    assert len(rows_in(embedding.tables["t"].weight.grad).terms) <= 256
+    te.EmbeddingOptimizer(embedding).step()
+    assert small.weights(embedding) == [1, -0.2, 3, 2.9, 5, 6]
 
 
 def test_gradients_of_other_inputs_leave_the_tables_alone():
@@ -183,19 +185,9 @@ def test_gradients_of_other_inputs_leave_the_tables_alone():
     optimizer = te.EmbeddingOptimizer(model, dense=False)
     torch.autograd.grad(model(IDS).sum(), model[1].weight)
     model(IDS).sum().backward(inputs=[model[1].weight])
-    with pytest.raises(RuntimeError, match="autograd.grad cannot"):
-        torch.autograd.grad(model(IDS).sum(), list(model.parameters()))
+    torch.autograd.grad(model(IDS).sum(), list(model.parameters()))
     optimizer.step()
     assert small.weights(model[0]) == small.ROWS
-
-
-def test_a_grad_scaler_is_refused_by_name():
-    embedding = small.embedding()
-    optimizer, scaler = te.EmbeddingOptimizer(embedding), torch.amp.GradScaler("cpu")
-    scaler.scale(embedding(IDS).sum()).backward()
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(optimizer)
-    assert small.weights(embedding) == small.ROWS
 
 
 def test_clip_grad_norm_covers_dense_and_merged_row_gradients(device):
@@ -237,7 +229,7 @@ def test_a_run_resumes_exactly_from_state_dicts(device):
     train(*second)
     torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
     assert [g["lr"] for g in second[1].param_groups] == pytest.approx([0.1 * 0.7**4, 0.05 * 0.7**4])
-    assert len(second[1].state) == 2  # the dense optimizer never stepped the handle
+    assert len(second[1].state) == 2  # the dense optimizer never stepped the table
 
 
 def test_another_rules_state_is_refused():

@@ -2,13 +2,16 @@
 
 import ast
 import doctest
+import graphlib
 import inspect
 import io
 import pickle
 import pickletools
+import re
 import subprocess
 import sys
 
+import grimp
 import pytest
 import torch
 from torch import nn
@@ -90,5 +93,20 @@ def test_a_pickle_names_only_exported_classes():
     stock = nn.ModuleDict({"rows": nn.Embedding(7, 3), "bags": nn.EmbeddingBag(7, 3), "own": models.Scaled(2)})
     model = nn.ModuleList([te.TPUEmbedding(features), te.convert(stock, te.Adagrad()), te.Embedding(7, 3)])
     optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.SGD(model.parameters()))
-    named = classes_named_by([model, optimizer, features, model[0].prepare, models.BAGS, model[1].rows.weight])
+    named = classes_named_by(
+        [models.sparse_and_adagrad(), model, optimizer, features, model[0].prepare, models.BAGS, model[1].rows.weight]
+    )
     assert {"TPUEmbedding", "EmbeddingOptimizer", "Ragged"} <= {name.split(".")[0] for name in named} <= set(te.__all__)
+
+
+def test_only_warnings_read_the_call_stack():
+    reads = re.compile(r"_getframe|currentframe|inspect\.stack|walk_stack|extract_stack|f_back|f_locals")
+    files = (ROOT / "torch_tpu_embed").rglob("*.py")
+    assert [path.name for path in files if reads.search(path.read_text())] == ["_callers.py"]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    graph = grimp.build_graph("torch_tpu_embed", "xla_utils", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100

@@ -5,15 +5,20 @@ import datetime
 import re
 import sys
 import threading
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.distributed.worlds import LOOPBACK
 from tests.support.devices import ROOT
 from torch_tpu_embed import _torch_compat as compat
+from torch_tpu_embed._tensors import wrapper
 
 
 def test_no_other_file_uses_a_private_name_of_torch():
@@ -23,7 +28,8 @@ def test_no_other_file_uses_a_private_name_of_torch():
 
 
 def test_every_call_has_a_test():
-    own = [name for name, value in vars(compat).items() if getattr(value, "__module__", "") == compat.__name__]
+    public = {name: value for name, value in vars(compat).items() if not name.startswith("_")}
+    own = [name for name, value in public.items() if getattr(value, "__module__", "") == compat.__name__]
     text = (ROOT / "tests" / "test_torch_compat.py").read_text()
     assert [name for name in own if callable(getattr(compat, name)) and f"compat.{name}(" not in text] == []
 
@@ -77,6 +83,26 @@ def test_not_compiled_alone():
         return x
 
     compat.not_compiled_alone(double)
+    assert call(torch.ones(())) == 4 and graphs == []
+
+
+def test_not_compiled_inside():
+    graphs = []
+
+    def double(x):
+        return 2 * x
+
+    def outer(x):
+        return double(x)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def call(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = outer(x)
+        return x
+
+    compat.not_compiled_inside(outer)
     assert call(torch.ones(())) == 4 and graphs == []
 
 
@@ -184,14 +210,6 @@ def test_backward_will_reach():
         torch.autograd.grad(product, nodes[0].variable)
 
 
-@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_has_gradient_hooks(register):
-    parameter = nn.Parameter(torch.ones(1))
-    assert not compat.has_gradient_hooks(parameter)
-    getattr(parameter, register)(print)
-    assert compat.has_gradient_hooks(parameter)
-
-
 class Refusing(torch.Tensor):
     @classmethod
     def __torch_function__(cls, *arguments, **keywords):
@@ -211,8 +229,97 @@ def test_subclasses():
     alias = compat.as_subclass(Plain, values)
     assert type(alias) is Plain and alias.data_ptr() == values.data_ptr() and compat.view_base(alias) is None
     with compat.without_subclass_overrides():
-        empty = compat.without_values(Refusing, (2**40, 8), dtype=torch.bfloat16, device="cpu")
+        empty = compat.without_memory(Refusing, (2**40, 8), dtype=torch.bfloat16, device="cpu")
         assert (empty.shape, empty.dtype) == ((2**40, 8), torch.bfloat16)
+        with pytest.raises(RuntimeError, match="data pointer"):
+            empty.data_ptr()
+    assert isinstance(compat.as_parameter(alias, True), nn.Parameter) and alias.requires_grad
+
+
+def test_swap_contents_keeps_hooks_and_references():
+    parameter, seen = nn.Parameter(torch.ones(2)), []
+    parameter.register_hook(seen.append)
+    parameter.register_post_accumulate_grad_hook(seen.append)
+    view, reference = parameter.detach()[:1], weakref.ref(parameter)
+    compat.swap_contents(parameter, compat.as_subclass(Plain, torch.zeros(3)).requires_grad_())
+    parameter.sum().backward()
+    assert type(reference()) is Plain and parameter.shape == (3,) and len(seen) == 2 and view.tolist() == [1]
+
+
+def test_written_arguments():
+    aten = torch.ops.aten
+    assert compat.written_arguments(aten.add.Tensor) == {} and compat.written_arguments(aten.add.out) == {3: "out"}
+    assert compat.written_arguments(aten._foreach_add_.List) == {0: "self"}
+    assert compat.written_arguments(torch.ops.c10d.broadcast_.default)[0] == "tensors"
+
+
+def test_operands():
+    a, b, c = torch.arange(3).unbind()
+    assert compat.operands((a, 7, [None, b]), {"out": c}) == [0, 1, 2]
+    assert compat.map_operands(str, (7, [None, b]), {"out": c}) == ([7, [None, "tensor(1)"]], {"out": "tensor(2)"})
+
+
+def dispatching(work, device="cpu"):
+    """A tensor whose every operator gives `work(*arguments)`."""
+
+    class Dispatching(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return work(*args)
+
+    return compat.without_memory(Dispatching, (2,), device=device)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_check_data_assignments(mode):
+    """torch takes one check at a time, so the library's own is set aside."""
+    seen, tensor, source = [], torch.ones(2), dispatching(lambda *_: True)
+    wrapper._DATA_CHECK._destroy()
+    library = compat.check_data_assignments(lambda *pair: seen.append(list(map(id, pair))))
+    try:
+        with mode():
+            tensor.data = torch.zeros(3)
+            assert tensor.shape == (3,) and not seen
+            tensor.data = source
+    finally:
+        library._destroy()
+        wrapper._DATA_CHECK = compat.check_data_assignments(wrapper._before_data_assignment)
+    assert seen == [[id(tensor), id(source)]]
+
+
+def test_counting_writes():
+    whole = torch.ones(2)
+
+    def write(_):
+        with compat.counting_writes():
+            return whole[:1].zero_().clone()
+
+    before = compat.write_count(whole)
+    dispatching(write).neg()
+    assert compat.write_count(whole) != before
+
+
+@pytest.mark.xla
+def test_functionalization_on_xla():
+    values, seen = torch.arange(2.0, device="xla"), []
+
+    def flip(_, other):
+        seen.append(torch._is_functional_tensor(other))
+        return compat.with_functionalization(lambda args, _: args[0].view(1, 2).flip(1)[0], [other], {})
+
+    assert dispatching(flip, "xla:0").add(values).tolist() == [1, 0]
+    with compat.without_functionalization():
+        result = dispatching(flip, "xla:0").add(values)
+    assert seen == [False, True] and result.tolist() == [1, 0]
+    inner = compat.inside_functional(values)
+    assert compat.is_xla(inner) and not compat.is_xla(values.cpu()) and not torch._is_functional_tensor(inner)
+    assert compat.inside_functional(values) is inner is not compat.inside_functional(values.add_(1))
+
+
+def test_unscale_gradients():
+    gradients, found = [torch.ones(1), torch.tensor([torch.inf])], torch.zeros(1)
+    compat.unscale_gradients(gradients, found, torch.tensor(0.5))
+    assert gradients[0] == 0.5 and found == 1
 
 
 def test_can_assign_data():
@@ -275,6 +382,22 @@ def test_optimizer_hooks(event):
     assert list(compat.optimizer_hooks(optimizer, event)) == [print]
 
 
+def test_run_around_step_counts_for_the_step_that_is_starting():
+    optimizer, seen = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append("user's pre"))
+    optimizer.register_step_post_hook(lambda *_: seen.append("user's post"))
+    hooks = (lambda *_: seen.append("before")), (lambda *_: seen.append("after"))
+    with register_optimizer_step_pre_hook(lambda *_: compat.run_around_step(optimizer, *hooks)):
+        optimizer.step()
+    assert seen == ["user's pre", "before", "after", "user's post"]
+
+
+def test_state_dict_hooks():
+    module = nn.Identity()
+    compat.state_dict_hooks(module)[-1] = lambda _, state, *rest: state.update(added=1)
+    assert module.state_dict() == {"added": 1}
+
+
 @pytest.fixture
 def group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
@@ -286,6 +409,28 @@ def group(monkeypatch):
 
 def test_group_timeout(group):
     assert compat.group_timeout(group).total_seconds() == 77
+
+
+@pytest.mark.parametrize("names", [{"0.weight"}, {"0.weight", "0.bias"}])
+def test_ddp_ignores_what_it_is_told_while_it_registers_the_model(group, names):
+    def on_registration(parent, *_):
+        compat.keep_from_ddp(parent, names, has_others=len(names) == 1)
+
+    model = nn.Sequential(nn.Linear(3, 1))
+    with register_module_module_registration_hook(on_registration):
+        ddp = nn.parallel.DistributedDataParallel(model)
+    for _ in range(2):
+        ddp(torch.ones(3)).backward()
+    assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == 4 * (2 - len(names))
+
+
+def test_wait_for_collective(group):
+    waits, op = [], torch.ops.c10d.broadcast_.default
+    result = op([torch.ones(1)], group.boxed(), 0, 0, True, -1)
+    with mock.patch.object(dist.Work, "wait", lambda work: waits.append(work)):
+        compat.wait_for_collective(op, result)
+        compat.wait_for_collective(torch.ops.aten.add.Tensor, torch.ones(1))
+    assert [isinstance(work, dist.Work) for work in waits] == [True]
 
 
 def test_running_ddp(group):
@@ -307,22 +452,6 @@ def test_end_ddp_join(group):
         assert not ddp(0)
         ddp.join()
         assert ddp(0) and not ddp(0)
-
-
-def test_is_listing_keys_to_load():
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-
-    seen = []
-
-    class Layer(nn.Linear):
-        def named_parameters(self, *arguments, **keywords):
-            seen.append(compat.is_listing_keys_to_load())
-            return super().named_parameters(*arguments, **keywords)
-
-    state = get_model_state_dict(model := nn.Sequential(Layer(1, 1)))
-    assert seen and not any(seen)
-    set_model_state_dict(model, state)
-    assert sum(seen) == 1
 
 
 def test_tree_maps():

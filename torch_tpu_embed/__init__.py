@@ -7,14 +7,19 @@ from torch_tpu_embed._inputs.batch import Batch
 from torch_tpu_embed._inputs.errors import InvalidIdError
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._keys.strings import hash_strings
+from torch_tpu_embed._modules import other_modules
 from torch_tpu_embed._modules.convert import convert
 from torch_tpu_embed._modules.drop_ins import Embedding, EmbeddingBag
+from torch_tpu_embed._modules.parameters import dense_parameters, table_parameters
 from torch_tpu_embed._modules.sampled_softmax import sampled_softmax
 from torch_tpu_embed._modules.summary import summary
 from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding
-from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer, clip_grad_norm_
+from torch_tpu_embed._optim import torch_optimizers
+from torch_tpu_embed._optim.clipping import clip_grad_norm_
+from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer
 from torch_tpu_embed._rules import FTRL, SGD, Adagrad, AdagradMomentum, Adam, CustomRule, RowwiseAdagrad
 from torch_tpu_embed._serving import SERVED_CLASSES, unconvert
+from torch_tpu_embed._tables import indexing  # noqa: F401  (It registers F.embedding and the like.)
 from torch_tpu_embed._tpu import Report, preflight
 
 __all__ = [
@@ -40,6 +45,7 @@ __all__ = [
     "Vocabulary",
     "clip_grad_norm_",
     "convert",
+    "dense_parameters",
     "describe",
     "hash_strings",
     "load",
@@ -47,6 +53,7 @@ __all__ = [
     "sampled_softmax",
     "save",
     "summary",
+    "table_parameters",
     "unconvert",
     "warm_start",
 ]
@@ -55,6 +62,7 @@ __all__ = [
 def _use_public_names() -> None:
     """Pickles name a class by its module, and the private modules may move."""
     nested = {f"TPUEmbedding.{name}": getattr(TPUEmbedding, name) for name in ("Preparer", "Table", "Tables")}
+    nested["Embedding.Link"] = Embedding.Link
     for name, kind in SERVED_CLASSES.items():
         setattr(unconvert, name, kind)
         nested[f"unconvert.{name}"] = kind
@@ -66,3 +74,5 @@ def _use_public_names() -> None:
 
 _use_public_names()
 _migration.install()
+other_modules.install()
+torch_optimizers.install()

@@ -3,23 +3,24 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
-from types import FrameType
 
-PACKAGE = __name__.partition(".")[0]
+_PACKAGE = __name__.partition(".")[0]
 
 
 def warn(message: str) -> None:
     """Warns at the nearest line that is neither this library's nor torch's, whose wrappers vary in depth."""
-    packages = [package_of(frame) for frame in frames()]
-    outside = (depth for depth, package in enumerate(packages, 1) if package not in (PACKAGE, "torch"))
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (depth for depth, name in enumerate(modules, 1) if name.partition(".")[0] not in (_PACKAGE, "torch"))
     warnings.warn(message, stacklevel=next(outside, 1))
 
 
-def frames() -> Iterator[FrameType]:
-    """The caller's frame, and then those that led to it."""
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+class Notices:
+    """Gives one warning for each topic."""
 
+    def __init__(self) -> None:
+        self._given: set[str] = set()
 
-def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._given:
+            warn(message)
+            self._given.add(topic)  # Where warnings are errors, the next use raises again.

@@ -59,12 +59,15 @@ def check_tables(tables: Sequence[TableConfig], placement: Placement) -> None:
         sparsecore.check_tables(tables)
 
 
-def make_stack(plan: StackPlan, placement: Placement) -> Stack:
-    """A stack with storage of its own, whose contents are unset."""
+def make_stack(plan: StackPlan, placement: Placement, store: Store | None = None) -> Stack:
+    """A stack over `store`, or else with storage of its own, whose contents are unset."""
     if placement.backend == "sparsecore":
         return sparsecore.make_stack(plan, placement.exchange)
+    if plan.formula is None:
+        weight = torch.zeros(plan.row_map.rows, plan.dim, dtype=plan.dtype, device=placement.runtime.device)
+        return stack_over(plan, weight)
     components = BY_DEVICE_TYPE.get(placement.runtime.device.type, PLAIN)
-    return RowStack(components.store(plan, placement.exchange), components.kernels(plan, placement.exchange))
+    return RowStack(store or components.store(plan, placement.exchange), components.kernels(plan, placement.exchange))
 
 
 def stack_over(plan: StackPlan, weight: Tensor) -> RowStack:

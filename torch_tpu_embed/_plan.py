@@ -53,6 +53,10 @@ class RowMap:
         lowest, highest = rows.min(initial=NO_ROW), rows.max(initial=-1, where=rows != NO_ROW)
         return range(bisect.bisect_right(self.splits, lowest) - 1, bisect.bisect_right(self.splits, highest))
 
+    def first_id(self, member: int) -> int:
+        """Where a table begins, as an id of the first table that lies past that table's end."""
+        return self.splits[member] * self.shards
+
     def locate(self, member: int, ids: Ids) -> tuple[Ids, Ids]:
         """The shards and local rows of ids of the stack's table number `member`."""
         return ids % self.shards, ids // self.shards + self.splits[member]
@@ -83,7 +87,7 @@ class StackPlan:
     row_map: RowMap
     dim: int
     dtype: torch.dtype
-    formula: Formula | None  # A table with no rule has none. It stands alone, and is not sharded.
+    formula: Formula | None  # With none, the table is one ordinary tensor. It stands alone, and is not sharded.
     quantization: QuantizationConfig | None
 
     @cached_property

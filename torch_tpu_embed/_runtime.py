@@ -79,6 +79,13 @@ class Runtime:
         """How many processes drive one program together, each of which must then make the same calls."""
         return 1
 
+    def may_sync(self) -> bool:
+        """It is false inside a step that must be one graph."""
+        return True
+
+    def exempt_from_replication(self, is_own: Callable[[Tensor], bool]) -> None:
+        """Keeps the device's data-parallel helpers from averaging or broadcasting the tensors that `is_own` marks."""
+
     def exchanges_over_gloo(self, group: Any) -> bool:
         """Whether all-to-alls take the library's own gloo group, where their order among DDP's reductions is free.
 

@@ -23,8 +23,6 @@ __all__ = ["tree_map", "tree_map_only"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=Tensor)
 
-_STATE_DICT_HELPERS = "torch.distributed.checkpoint.state_dict"
-
 
 def never_compiled(function: Function) -> Function:
     """Makes `torch.compile` run a function as it is.
@@ -50,9 +48,12 @@ def not_compiled_alone(function: Function) -> Function:
     return function
 
 
-# These name the modules whose frames lie above a function's that is `never_compiled`, and below `assert_close`.
-WRAPPER_MODULES = ("torch._compile", "torch._dynamo.eval_frame")
-COMPARISON_MODULE = "torch.testing._comparison"
+def not_compiled_inside(function: Function) -> Function:
+    """As `not_compiled_alone`, for the functions that it calls too."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # type: ignore[call-arg]
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def is_profiling() -> bool:
@@ -133,16 +134,14 @@ def is_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)  # type: ignore[attr-defined]
-
-
 # Tensors
 
 
-def without_subclass_overrides() -> Any:
-    """A context in which `__torch_function__` of tensor subclasses is not called."""
-    return torch._C.DisableTorchFunctionSubclass()
+# A context in which `__torch_function__` of tensor subclasses is not called.
+without_subclass_overrides: Any = torch._C.DisableTorchFunctionSubclass
+# `nn.Module.to` asks the first before it assigns `.data`. The second is `GradScaler`'s op.
+can_assign_data = torch._has_compatible_shallow_copy_type
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def as_subclass(kind: type[Subclass], tensor: Tensor) -> Subclass:
@@ -150,19 +149,128 @@ def as_subclass(kind: type[Subclass], tensor: Tensor) -> Subclass:
     return Tensor._make_subclass(kind, tensor)
 
 
-def without_values(kind: type[Subclass], shape: Sequence[int], **options: Any) -> Subclass:
-    """A tensor of a subclass that has a shape, a dtype and a device, but no memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, **options)  # type: ignore[arg-type]
+def without_memory(kind: type[Subclass], shape: Sequence[int], **options: Any) -> Subclass:
+    """A tensor of a subclass that has a shape, a dtype and a device. Asking for its address raises."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, storage_size=0, **options)  # type: ignore[arg-type]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
-def can_assign_data(tensor: Tensor, values: Tensor) -> bool:
-    """Whether `tensor.data = values` works, which is when `nn.Module.to` keeps a Parameter's identity."""
-    return torch._has_compatible_shallow_copy_type(tensor, values)
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Calls `check(tensor, source)` before `tensor.data = source`, if either has a `__torch_dispatch__`.
+
+    torch shows that statement to no subclass of `source`. The check holds while the result lives.
+    """
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    original = torch.library.get_kernel(op, key)
+
+    @not_compiled_inside
+    def kernel(keys: Any, tensor: Tensor, source: Tensor) -> bool:
+        check(tensor, source)
+        return original.call_boxed(keys, tensor, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key, with_keyset=True)
+    return library
+
+
+def as_parameter(tensor: Tensor, requires_grad: bool) -> nn.Parameter:
+    """Makes a tensor of a subclass count as a Parameter, as `nn.Parameter` does with a detached one."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return cast(nn.Parameter, tensor.requires_grad_(requires_grad))
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Exchanges the values and classes of two tensors. `tensor` keeps its hooks, and what refers to it stays valid.
+
+    `torch.utils.swap_tensors` would drop the hooks, and refuses while a view or a weak reference lives.
+    """
+    with without_subclass_overrides():
+        hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]
+        tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+        for name, registered in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks):
+            if registered is not None:
+                setattr(tensor, name, registered)
+
+
+@functools.cache
+def written_arguments(op: Any) -> dict[int, str]:
+    """By position, the names of the arguments that an operator changes. Collectives do not say, so all of theirs."""
+    arguments = enumerate(op._schema.arguments)
+    return {
+        at: one.name for at, one in arguments if op.namespace == "c10d" or (one.alias_info and one.alias_info.is_write)
+    }
+
+
+def operands(args: Iterable[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments. Those nest only one list deep, and pytrees take ten times as long."""
+    lists = [one if isinstance(one, list | tuple) else (one,) for one in (*args, *kwargs.values())]
+    return [one for entries in lists for one in entries if isinstance(one, Tensor)]
+
+
+def map_operands(
+    function: Callable[[Any], Any], args: Iterable[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    return [_mapped(function, one) for one in args], {name: _mapped(function, one) for name, one in kwargs.items()}
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Unlike `tree_map`, it leaves no cycle of references, which would keep whole tables alive."""
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(_mapped(function, one) for one in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def wait_for_collective(op: Any, result: Any) -> None:
+    """A collective's operator returns before it has written its tensors. Its last result is the work that will."""
+    if getattr(op, "namespace", None) == "c10d":
+        work = result[-1] if isinstance(result, tuple) else result
+        if isinstance(work, torch.ScriptObject):
+            torch.distributed.Work.unbox(work).wait()
+
+
+def is_xla(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_xla  # type: ignore[attr-defined]
+
+
+def with_functionalization(work: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs `work(args, kwargs)` in `__torch_dispatch__` on XLA, whose tensors expect functionalization.
+
+    torch turns that off there, and has unwrapped the ordinary arguments. If there were any, it will wrap the results.
+    """
+
+    def is_unwrapped(value: Any) -> bool:
+        return type(value) in (Tensor, nn.Parameter) and value.is_xla and not torch._is_functional_tensor(value)
+
+    were_unwrapped = any(map(is_unwrapped, operands(args, kwargs)))
+    wrapped = map_operands(lambda one: torch._to_functional_tensor(one) if is_unwrapped(one) else one, args, kwargs)
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        result = work(*wrapped)
+        return _mapped(inside_functional, result) if were_unwrapped else result
+
+
+def without_functionalization() -> Any:
+    """A context in which an op's XLA arguments reach `__torch_dispatch__` as they are."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, True)
+
+
+def inside_functional(tensor: Tensor) -> Tensor:
+    """What functionalization has wrapped as `tensor`, if it has. On XLA that is an immutable value."""
+    if type(tensor) not in (Tensor, nn.Parameter) or not torch._is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that `tensor` is a view of, if any."""
     return tensor._base
+
+
+def counting_writes() -> Any:
+    """A context in which views share their count of writes, as they do everywhere but in `__torch_dispatch__`."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -185,6 +293,8 @@ def write_counter(tensor: Tensor) -> Tensor:
 def is_freed(tensor: Tensor) -> bool:
     """Whether a plain CPU tensor's storage was resized to end before its last element. Most ops crash on one."""
     if type(tensor) is not Tensor or not tensor.is_cpu or not torch._C._has_storage(tensor):
+        return False
+    if tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().nbytes() >= tensor.nbytes:
         return False
     strides = tensor.stride()
     last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
@@ -262,13 +372,6 @@ def set_module_metadata(state_dict: Any, metadata: dict[str, dict[str, Any]]) ->
     state_dict._metadata = metadata
 
 
-def is_listing_keys_to_load() -> bool:
-    """Whether `torch.distributed.checkpoint` is asking a module for its Parameters, to learn its state dict's keys."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    helpers = [frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") == _STATE_DICT_HELPERS]
-    return "_iterate_valid_model_state" in helpers and "_load_model_state_dict" in helpers
-
-
 def compiled_child_name(module: nn.Module) -> str | None:
     """The name under which a `torch.compile` wrapper holds its module, if `module` is such a wrapper."""
     return "_orig_mod" if "_orig_mod" in module._modules else None
@@ -277,6 +380,38 @@ def compiled_child_name(module: nn.Module) -> str | None:
 def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:
     """The hooks for `event`: "state_dict_pre", "state_dict_post", "load_state_dict_pre" or "load_state_dict_post"."""
     return getattr(optimizer, f"_optimizer_{event}_hooks").values()
+
+
+def run_around_step(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Makes `before` an optimizer's last step pre-hook, and `after` its first post-hook.
+
+    From a global pre-hook this already counts for the step that is starting.
+    """
+    optimizer._optimizer_step_pre_hooks[-1], optimizer._optimizer_step_post_hooks[-1] = before, after
+    optimizer._optimizer_step_pre_hooks.move_to_end(-1)
+    optimizer._optimizer_step_post_hooks.move_to_end(-1, last=False)
+
+
+def state_dict_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The hooks that run after a module's entries are in a state dict, by the number of each."""
+    return module._state_dict_hooks
+
+
+def keep_from_ddp(ddp: Any, names: set[str], *, has_others: bool) -> None:
+    """Makes a DDP that is being constructed ignore some Parameters. If it has no others, it reduces an empty one."""
+    ddp.parameters_to_ignore |= names
+    if not has_others:
+        ddp._build_params_for_reducer = functools.partial(_one_empty_parameter, weakref.proxy(ddp))
+        ddp._build_debug_param_to_name_mapping = _no_names
+
+
+def _one_empty_parameter(ddp: Any) -> tuple[list[nn.Parameter], list[bool]]:
+    ddp._assign_modules_buffers()
+    return [nn.Parameter(torch.empty(0, device=ddp.device))], [False]
+
+
+def _no_names(parameters: Sequence[Tensor]) -> dict[int, str]:
+    return {}
 
 
 def running_ddp() -> Any:

@@ -14,7 +14,7 @@ import torch_tpu_embed as te
 from tests.support.devices import sync
 from torch_tpu_embed._checkpoint import chunks
 from torch_tpu_embed._core import transfer
-from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_ref
+from torch_tpu_embed._modules.table_module import TableModule, table_ref
 
 MANIFEST = "te-manifest.json"
 BATCH = 12
@@ -88,7 +88,7 @@ def snapshot(model):
     """Copies of everything that a load may change, read without the code under test."""
     state = {key: value.detach().cpu().clone() for key, value in model.state_dict().items() if torch.is_tensor(value)}
     for name, module in model.named_modules():
-        if isinstance(module, TableModule) and has_rule(module):
+        if isinstance(module, TableModule) and table_ref(module).is_stored:
             table = table_ref(module).stored_table
             state |= {f"{name}/{slot}": values.cpu().clone() for slot, values in table.slots().items()}
             state[f"{name}/lr"] = torch.tensor(table.rate.group["lr"], dtype=torch.float64)

@@ -39,11 +39,15 @@ def batch(number, size=8):
     return (torch.arange(size * 3) * (2 * number + 5) % 37).view(size, 3)
 
 
-def sharded_and_stock(world):
-    stock = Model()
-    model = te.convert(copy.deepcopy(stock), te.SGD(0.1), **world.placement).to(world.device)
-    optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.SGD(model.parameters(), 0.1))
-    return model, optimizer, stock, torch.optim.SGD(stock.parameters(), 0.1)
+def sharded_and_stock(world, sparse_under=None):
+    """The tables have a rule, unless they are to be `sparse_under` a class of torch optimizer."""
+    stock, kind = Model(), sparse_under or torch.optim.SGD
+    rule = None if sparse_under else te.SGD(0.1)
+    model = te.convert(copy.deepcopy(stock), rule, sparse=True, **world.placement).to(world.device)
+    optimizer = kind(model.parameters(), 0.1)
+    if rule:
+        optimizer = te.EmbeddingOptimizer(model, dense=optimizer)
+    return model, optimizer, stock, kind(stock.parameters(), 0.1)
 
 
 def close_models(model, stock):
@@ -120,10 +124,20 @@ def ddp_accumulating_under_no_sync(world):
     _train(world, backwards=2, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
+@scenario(REPLICAS)
 def xm_optimizer_step(world):
+    _train_on_replicas(world, None)
+
+
+@scenario(REPLICAS, sampled_in=["replicas4"])
+def xm_optimizer_step_leaves_sparse_tables_alone(world):
+    _train_on_replicas(world, torch.optim.SGD)
+
+
+def _train_on_replicas(world, sparse_under):
     import torch_xla.core.xla_model as xm
 
-    model, optimizer, stock, stock_optimizer = sharded_and_stock(world)
+    model, optimizer, stock, stock_optimizer = sharded_and_stock(world, sparse_under)
     for step in range(3):
         for one in (optimizer, stock_optimizer):
             one.zero_grad()
@@ -135,6 +149,7 @@ def xm_optimizer_step(world):
     close_models(model, stock)
 
 
+@scenario(REPLICAS)
 def xm_reduce_gradients_and_clip(world):
     import torch_xla.core.xla_model as xm
 
@@ -254,7 +269,7 @@ def copying_and_clipping_in_another_order_raise_on_all(world):
     with pytest.raises(RuntimeError, match="copying table 'user'.* copying table 'item'"):
         copy.deepcopy(in_own_order[0])
     sum(one(torch.tensor([1])).sum() for one in tables).backward()
-    with pytest.raises(RuntimeError, match="gradients of table 'user'.* gradients of table 'item'"):
+    with pytest.raises(RuntimeError, match="gradient of table 'user'.* gradient of table 'item'"):
         te.clip_grad_norm_(in_own_order[0], 0.5)
     close(te.clip_grad_norm_(tables[0], 0.5), torch.tensor(1.0))
 

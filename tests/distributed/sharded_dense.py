@@ -13,6 +13,7 @@ from tests.checkpoint.test_ranks import shared_folder
 from tests.distributed.twins import close, values
 from tests.distributed.worlds import scenario
 from tests.ecosystem import test_dcp
+from tests.support.docs import run_recipe
 from torch_tpu_embed._tensors.dtensors import whole
 
 
@@ -38,7 +39,7 @@ def start(world, shape=None):
     if shape:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
         fully_shard(model.layers[0], mesh=mesh)
-        fully_shard(model, mesh=mesh, ignored_params={model.items.handle})
+        fully_shard(model, mesh=mesh, ignored_params=set(te.table_parameters(model)))
     dense = torch.optim.Adam(model.parameters(), 0.05)
     return model, te.EmbeddingOptimizer(model, dense=dense), dense
 
@@ -107,16 +108,29 @@ def torchs_helpers_resume_sharded_tables_beside_fsdp(world):
 
 
 @scenario(["gloo2"])
-def fsdp_is_told_to_ignore_the_handles(world):
+def fsdp_refuses_a_table_that_it_does_not_ignore(world):
     from torch.distributed.fsdp import fully_shard
 
-    model = te.convert(Model(), te.Adagrad(0.1), **world.placement)
-    with pytest.warns(UserWarning, match="handle of table 'items'.*ignored_params") as caught:
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-        optimizer = te.EmbeddingOptimizer(model, dense=torch.optim.Adam(model.parameters(), 0.05))
-        found = train(model, optimizer, range(2), world.share(8))
-    assert sum("ignored_params" in str(warning.message) for warning in caught) == 1
-    torch.testing.assert_close(found, train(*start(world)[:2], range(2)), rtol=1e-4, atol=1e-5)
+    for rule in (None, te.Adagrad(0.1)):
+        model = te.convert(Model(), rule, sparse=True, **world.placement)
+        with pytest.raises(TypeError, match="'items' shards itself.*table_parameters"):
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
+@scenario(["gloo2"])
+def the_manuals_fsdp_recipe_reaches_stocks_weights(world):
+    stock = Model()
+    optimizer = torch.optim.Adagrad(stock.parameters(), 0.1)
+    batches = [(torch.arange(24) * (2 * step + 5) % 37).view(8, 3) for step in range(3)]
+    model = run_recipe("trainers.md", "FSDP2", model=Model(), batches=[ids[world.share(8)] for ids in batches])["model"]
+    for ids in batches:
+        optimizer.zero_grad()
+        stock(ids).backward()
+        assert nn.utils.clip_grad_norm_(stock.parameters(), 0.1) > 0.1
+        optimizer.step()
+    assert type(model.layers[0].weight).__name__ == "DTensor"
+    found = {key: whole(value) for key, value in model.state_dict().items()}
+    torch.testing.assert_close(found, dict(stock.state_dict()), rtol=1e-4, atol=1e-5)
 
 
 @scenario(["gloo2"])

@@ -180,17 +180,19 @@ def same_seed_gives_the_same_table(world):
 
 
 @scenario(EVERYWHERE)
-def weight_reads_and_writes_but_does_not_train(world):
-    module = te.Embedding(11, 4, _weight=values(11, 4), optimizer=te.SGD(), **world.placement)
-    te.EmbeddingOptimizer(module)
+def weight_reads_writes_and_trains(world):
+    module = te.Embedding(11, 4, _weight=values(11, 4), optimizer=te.SGD(0.25), **world.placement)
     close(module.weight.clone(), values(11, 4))
     module.weight.data.copy_(values(11, 4, seed=1))
     module.weight.data[3].zero_()
     close(module.state_dict()["weight"], values(11, 4, seed=1).index_fill(0, torch.tensor(3), 0))
     torch.nn.init.ones_(module.weight)
     close(module.state_dict()["weight"], torch.ones(11, 4))
-    with pytest.raises(RuntimeError, match="which is sharded"):
-        module.weight.square().sum().backward()
+    (module.weight * values(11, 4, seed=world.rank).to(world.device)).sum().backward()
+    te.EmbeddingOptimizer(module).step()
+    world.sync()
+    mean = sum(values(11, 4, seed=rank) for rank in range(world.ranks)) / world.ranks
+    close(module.state_dict()["weight"], 1 - 0.25 * mean)
 
 
 @scenario(EVERYWHERE, sampled_in=["gloo4", "replicas4"])

@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,6 +68,12 @@ class World:
     def batch_size(self, wanted):
         """XLA's CPU device matches collectives by program, so its replicas need batches of one size."""
         return wanted + -wanted % self.ranks if self.kind == "replicas" else wanted
+
+
+def as_under_torchrun(world):
+    """A context with the variables by which a trainer finds that the ranks have been started."""
+    ranks = dict.fromkeys(["RANK", "LOCAL_RANK"], str(world.rank))
+    return mock.patch.dict(os.environ, ranks | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world.ranks)))
 
 
 def make_mesh(*shape):

@@ -105,11 +105,21 @@ def test_a_compiled_model_resumes(options, tmp_path):
     torch.testing.assert_close(train(model, optimizer, [3]), train(*first, [3]), rtol=0, atol=0)
 
 
-def test_leaving_out_a_frozen_table_is_refused():
+def test_a_frozen_table_can_be_left_out():
     model, optimizer = start(0)
     model.bags.requires_grad_(False)
-    with pytest.raises(KeyError, match="bags.handle"):
-        get_state_dict(model, optimizer, options=StateDictOptions(ignore_frozen_params=True))
+    state, _ = get_state_dict(model, optimizer, options=StateDictOptions(ignore_frozen_params=True))
+    assert model.state_dict().keys() - state.keys() == {"bags.weight"}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam])
+def test_a_sparse_table_resumes_exactly(kind, tmp_path):
+    def start_sparse(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(te.Embedding(7, 2, sparse=True), nn.Linear(2, 1), nn.Flatten(0), nn.Linear(2, 1))
+        return model, kind(model.parameters(), 0.1)
+
+    check_resumes(start_sparse(0), start_sparse(1), tmp_path)
 
 
 def test_a_vocabulary_is_refused_by_name():
@@ -123,5 +133,5 @@ def test_asking_for_the_state_steps_no_table():
     before = {key: value.clone() for key, value in model.state_dict().items()}
     _, state = get_state_dict(model, optimizer)
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
-    assert state["state"]["rows.handle"]["step"] == 0
+    assert state["state"]["rows.weight"]["step"] == 0
     assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.2, 0.3, 0.05]

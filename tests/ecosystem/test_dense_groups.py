@@ -1,4 +1,4 @@
-"""A dense optimizer over `model.parameters()` holds the handles too. Tools must meet each of them once."""
+"""A dense optimizer over `model.parameters()` holds the tables too. Tools must meet each of them once."""
 
 import copy
 import pickle
@@ -28,7 +28,7 @@ def identities(parameters):
 def test_each_parameter_is_in_one_group(parts):
     model, dense, optimizer = parts
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    assert identities(listed) == identities([model[0].handle, model[2].handle, model[1].weight, model[1].bias])
+    assert identities(listed) == identities([model[0].weight, model[2].weight, model[1].weight, model[1].bias])
     assert identities(dense.param_groups[0]["params"]) == identities(model.parameters())
     saved = optimizer.state_dict()
     assert [group["params"] for group in saved["param_groups"]] == [[0], [1], [2, 3]]
@@ -59,11 +59,11 @@ def test_copies_of_the_groups_and_the_state_are_plain(parts):
 def test_a_tables_state_is_given_when_asked_for(parts):
     model, _, optimizer = parts
     assert len(optimizer.state) == 2 and optimizer.state.get(torch.ones(1)) is None
-    state = optimizer.state[model[2].handle]
+    state = optimizer.state[model[2].weight]
     assert list(state) == ["accumulators"]
     assert torch.equal(state["accumulators"], optimizer.state_dict()["state"][1]["accumulators"])
     state["note"] = 1
-    assert optimizer.state[model[2].handle]["note"] == 1
+    assert optimizer.state[model[2].weight]["note"] == 1
 
 
 def test_the_releases_numbering_loads(parts):

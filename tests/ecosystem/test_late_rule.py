@@ -43,7 +43,7 @@ def test_they_train_as_if_they_had_been_made_with_it(device, tmp_path):
         optimizer.step()
         sync(where)
     assert not torch.equal(expected.rows.weight.detach(), saved.rows.weight.detach())
-    assert model.tied.handle is model.rows.handle and model.rows.handle.device.type == device
+    assert model.tied.weight is model.rows.weight and model.rows.weight.device.type == device
     torch.testing.assert_close(dict(copy.deepcopy(model).state_dict()), dict(expected.state_dict()), check_device=False)
 
 
@@ -71,7 +71,6 @@ def test_beside_a_stock_module_they_stay_with_one_warning(device):
     ("change", "reason"),
     [
         (lambda model: setattr(model, "head", nn.ParameterList([model.rows.weight])), "tied to 'head.0'"),
-        (lambda model: model.rows.weight.register_hook(lambda gradient: None), "gradient hook"),
         (lambda model: model.rows.double(), "float32 or bfloat16"),
     ],
 )
@@ -88,12 +87,14 @@ def test_a_tpu_embedding_that_has_some_rules_keeps_its_slots():
         te.convert(te.TPUEmbedding(list(map(te.FeatureConfig, tables))), te.SGD())
 
 
-def test_the_old_parameter_refuses_gradients():
-    table = te.Embedding(6, 2)
+def test_the_parameter_stays_with_its_hooks():
+    table = te.Embedding.from_pretrained(torch.ones(2, 1), freeze=False)
     old = table.weight
-    te.convert(table, te.SGD())
-    with pytest.raises(RuntimeError, match="would be lost"):
-        old.sum().backward()
+    old.register_hook(lambda gradient: 2 * gradient)
+    optimizer = te.EmbeddingOptimizer(te.convert(table, te.SGD(0.25)))
+    old[torch.tensor([1])].backward()
+    optimizer.step()
+    assert table.weight is old and old.tolist() == [[1], [0.5]]
 
 
 @pytest.mark.parametrize("keys", [te.Hashed(), te.Vocabulary()])

@@ -6,6 +6,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torch_tpu_embed as te
+from tests.checkpoint.test_ranks import shared_folder
+from tests.distributed import worlds
+from tests.distributed.worlds import as_under_torchrun, scenario
 
 pytestmark = pytest.mark.filterwarnings("error:.*[Tt]able '")
 
@@ -17,7 +20,8 @@ def collate(samples):
     return {"tags": te.Ragged.from_lists(bags), "users": torch.tensor(users), "labels": torch.tensor(labels)}
 
 
-def make_model(*, converted):
+def make_model(tables=None, **placement):
+    """The `tables` are stock, "sparse" or have a "rule"."""
     lightning = pytest.importorskip("lightning")  # It is slow to import, so collecting the tests leaves it alone.
 
     class Model(lightning.LightningModule):
@@ -34,13 +38,15 @@ def make_model(*, converted):
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), 0.1)
-            if converted:
+            if tables == "rule":
                 optimizer = te.EmbeddingOptimizer(self, dense=optimizer)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     torch.manual_seed(0)
-    return te.convert(Model(), te.SGD(0.1)) if converted else Model()
+    return (
+        te.convert(Model(), te.SGD(0.1) if tables == "rule" else None, sparse=True, **placement) if tables else Model()
+    )
 
 
 def fit(model, folder, epochs, resume_from=None, **options):
@@ -52,7 +58,7 @@ def fit(model, folder, epochs, resume_from=None, **options):
 
 
 def assert_trained_as_stock(model, folder, epochs, **options):
-    stock = make_model(converted=False)
+    stock = make_model()
     before = stock.users.weight.detach().clone()
     fit(stock, folder, epochs, **options)
     assert (stock.users.weight - before).abs().max() > 1e-3
@@ -60,24 +66,44 @@ def assert_trained_as_stock(model, folder, epochs, **options):
 
 
 @pytest.mark.exhaustive
-def test_with_its_defaults(tmp_path):
-    model = make_model(converted=True)
+@pytest.mark.parametrize("tables", ["sparse", "rule"])
+def test_with_its_defaults(tables, tmp_path):
+    model = make_model(tables)
     fit(model, tmp_path, 2)
     assert_trained_as_stock(model, tmp_path, 2)
 
 
 @pytest.mark.parametrize("algorithm", ["norm", pytest.param("value", marks=pytest.mark.exhaustive)])
-def test_with_clipping_accumulation_and_a_resume(algorithm, tmp_path):
+@pytest.mark.parametrize("tables", ["sparse", "rule"])
+def test_with_clipping_accumulation_and_a_resume(tables, algorithm, tmp_path):
     options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": algorithm, "accumulate_grad_batches": 2}
-    first = fit(make_model(converted=True), tmp_path, 1, **options)
-    model = make_model(converted=True)
+    first = fit(make_model(tables), tmp_path, 1, **options)
+    model = make_model(tables)
     fit(model, tmp_path, 2, first.checkpoint_callback.best_model_path, **options)
     assert_trained_as_stock(model, tmp_path, 2, **options)
 
 
+@scenario(["gloo2"])
+def two_ranks_with_clipping_reach_stocks_weights(world):
+    options = {"strategy": "ddp", "devices": 2, "gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
+    with as_under_torchrun(world), shared_folder() as folder:
+        late = make_model()
+        late.setup = lambda stage: te.convert(late, sparse=True, **world.placement)
+        for model in (late, make_model("rule", **world.placement)):
+            fit(model, folder, 2, **options)
+            assert len(te.table_parameters(model)) == 2
+            assert_trained_as_stock(model, folder, 2, **options)
+
+
+@pytest.mark.parametrize("case", worlds.cases(globals()))
+def test_on_two_ranks(case, check_scenario):
+    pytest.importorskip("lightning")
+    check_scenario(case)
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_its_monitors_and_its_batch_transfer(precision, tmp_path):
-    model = make_model(converted=False)
+    model = make_model()
     from lightning.pytorch.callbacks import LearningRateMonitor
 
     model.tags = te.EmbeddingBag(7, 4, include_last_offset=True, optimizer=te.SGD(0.2, weight_decay_factor=0.01))

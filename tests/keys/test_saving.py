@@ -235,8 +235,7 @@ def test_a_state_dict_keeps_each_keys_row_in_a_table_with_no_rule():
     assert table.read_rows([1, 2]).tolist() == [[1], [0]]
 
 
-@pytest.mark.filterwarnings("error:An in-place write")
-def test_a_write_to_a_state_dict_warns_unless_it_is_loaded():
+def test_a_write_to_a_state_dict_raises_unless_it_is_loaded():
     table = te.Embedding(1, 1, keys=te.Vocabulary(), optimizer=te.Adagrad(1.0))
     optimizer = te.EmbeddingOptimizer(table)
     table.write_rows([1], [[1]])
@@ -247,5 +246,6 @@ def test_a_write_to_a_state_dict_warns_unless_it_is_loaded():
     optimizer.load_state_dict(optimizer_state)
     assert (table(torch.tensor([1])).item(), table.read_rows([1], "accumulators").item()) == (5, 6)
     table.state_dict()["weight"].fill_(7)
-    with pytest.warns(UserWarning, match="did not reach table"):
-        assert table(torch.tensor([1])).item() == 5
+    with pytest.raises(RuntimeError, match="cannot reach table"):
+        table(torch.tensor([1]))
+    assert table(torch.tensor([1])).item() == 5

@@ -102,15 +102,76 @@ class Vocabulary(nn.Embedding):
 
 
 def test_what_cannot_be_converted_stays_with_a_warning():
-    model = nn.ModuleDict({"ok": stock(), "own": Scaled(6, 1), "norm": nn.Embedding(6, 1, max_norm=1), "tied": stock()})
-    model["head"], model["kept"] = nn.Linear(1, 6), nn.Sequential(stock())
-    model["head"].weight = model["tied"].weight
+    model = nn.ModuleDict({"ok": stock(), "own": stock(), "freq": nn.Embedding(6, 1, scale_grad_by_freq=True)})
+    model["tied"], model["head"], model["kept"] = stock(), nn.Linear(1, 6), nn.Sequential(stock())
+    model["head"].weight, model["own"].forward = model["tied"].weight, print
     with pytest.warns(UserWarning) as caught:
         te.convert(model, small.SGD, skip=["kept"])
     assert [name for name, module in model.named_modules() if isinstance(module, te.Embedding)] == ["ok"]
-    for fragments, warning in zip([("'own'", "forward"), ("'norm'", "max_norm"), ("'tied'", "head.weight")], caught):
+    reasons = [("'own'", "forward"), ("'freq'", "scale_grad_by_freq"), ("'tied'", "parameters=['head.weight']")]
+    for fragments, warning in zip(reasons, caught, strict=True):
         assert all(fragment in str(warning.message) for fragment in fragments)
-    assert len(caught) == 3
+
+
+class Unusual(nn.Module):
+    """A subclass with a forward, `max_norm`, a gradient hook, a bare Parameter, and a table that is tied to a head."""
+
+    def __init__(self):
+        super().__init__()
+        self.scaled, self.bounded = Scaled(6, 2), nn.EmbeddingBag(6, 2, max_norm=0.7, norm_type=1)
+        self.bare, self.tied, self.head = nn.Parameter(torch.randn(6, 2)), nn.Embedding(6, 2), nn.Linear(2, 6)
+        self.head.weight = self.tied.weight
+
+    def forward(self, ids):
+        hidden = self.scaled(ids) * self.bounded(ids[:, None]) + self.bare[ids] * self.tied(ids)
+        return self.head(hidden).logsumexp(1).sum()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rule", [None, small.SGD])
+@pytest.mark.parametrize(
+    "copied", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_subclasses_and_named_parameters_reach_the_stock_weights(device, rule, copied):
+    reference = Unusual()
+    model = te.convert(copy.deepcopy(reference), rule, sparse=True, parameters=["bare", "head.weight"])
+    model = copied(model).to(device)
+    assert len(te.table_parameters(model)) == 4 and te.dense_parameters(model) == [model.head.bias]
+    assert model.head.weight is model.tied.weight and isinstance(model.scaled, Scaled)
+    dense = torch.optim.SGD(model.parameters(), 0.1)
+    runs = [(reference, torch.optim.SGD(reference.parameters(), 0.1))]
+    runs.append((model, te.EmbeddingOptimizer(model, dense) if rule else dense))
+    for ids in torch.randint(6, (3, 4)):
+        for net, optimizer in runs:
+            optimizer.zero_grad()
+            net(ids).backward()
+            optimizer.step()
+        sync(device)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+    assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"parameters": ["bear"], "sparse": True}, "'bear', which is no Parameter.*'bare'"),
+        ({"parameters": ["head.bias"], "sparse": True}, r"shape \[6\].* 2-D"),
+        ({"parameters": ["bare"]}, "only with sparse=True or an optimizer"),
+    ],
+)
+def test_a_parameter_that_cannot_be_a_table_is_refused(options, message):
+    model = Unusual()
+    with pytest.raises(ValueError, match=message):
+        te.convert(model, **options)
+    assert te.table_parameters(model) == [] and type(model.scaled) is Scaled
+
+
+def test_a_bare_table_is_saved_and_loaded(device, tmp_path):
+    saved, loaded = (te.convert(Unusual(), sparse=True, parameters=["bare", "tied.weight"]).to(device) for _ in "ab")
+    te.save(saved, tmp_path)
+    te.load(loaded, tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+    torch.testing.assert_close(te.unconvert(loaded)(ID), saved(ID), check_device=False)
 
 
 def test_a_subclass_keeps_its_methods_and_parameters(device):
@@ -128,12 +189,32 @@ def test_converting_nothing_or_skipping_a_stranger_raises():
     assert type(model[0]) is nn.Embedding
 
 
-def test_a_gradient_to_the_replaced_parameter_raises():
+@pytest.mark.parametrize("rule", [None, small.SGD])
+def test_the_parameter_keeps_its_identity_its_memory_and_its_hooks(rule):
     model = nn.Sequential(stock())
-    old = model[0].weight
+    old, memory, dense = model[0].weight, model[0].weight.detach(), torch.optim.SGD(model.parameters(), 0.1)
+    old.register_hook(lambda gradient: 2 * gradient)
+    te.convert(model, rule, sparse=True)
+    optimizer = te.EmbeddingOptimizer(model) if rule else dense
+    model(ID).backward()
+    optimizer.step()
+    assert model[0].weight is old and flat(memory) == [0.8, *small.ROWS[1:]]
+
+
+def test_from_pretrained_shares_its_tensor():
+    values = small.values()
+    table = te.Embedding.from_pretrained(values, freeze=False, sparse=True)
+    table(ID).backward()
+    torch.optim.SGD(table.parameters(), 0.1).step()
+    assert flat(values) == [0.9, *small.ROWS[1:]]
+
+
+def test_a_forward_from_before_the_conversion_raises():
+    model = nn.Sequential(stock())
+    output = model(ID)
     te.convert(model, small.SGD)
-    with pytest.raises(RuntimeError, match="Parameter that table '0' replaced"):
-        old.sum().backward()
+    with pytest.raises(RuntimeError, match="converted or moved after this forward"):
+        output.backward()
 
 
 def test_load_hooks_get_the_new_module():
@@ -141,3 +222,16 @@ def test_load_hooks_get_the_new_module():
     model[0].register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
     te.convert(model, small.SGD).load_state_dict(model.state_dict())
     assert seen == [model[0]]
+
+
+@pytest.mark.parametrize(("name", "value"), [("_table", 1), ("keys", nn.Parameter(torch.ones(1)))])
+def test_a_module_that_uses_a_name_of_the_drop_ins_stays(name, value):
+    setattr(module := Scaled(6, 1), name, value)
+    with pytest.raises(ValueError, match=f"needs the name '{name}'"):
+        te.convert(module, sparse=True)
+
+
+def test_a_model_copies_after_its_bare_table_was_replaced():
+    model = te.convert(Unusual(), sparse=True, parameters=["bare", "head.weight"])
+    model.bare = nn.Parameter(torch.ones(6, 2))
+    torch.testing.assert_close(copy.deepcopy(model)(ID), model(ID))

@@ -116,9 +116,8 @@ def test_signatures_types_and_initial_values_are_torchs(device, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_norm": 1.0}, "max_norm"),
         ({"scale_grad_by_freq": True}, "scale_grad_by_freq"),
-        ({"sparse": True}, "needs an update rule"),
+        ({"sparse": True, "keys": te.Hashed()}, "needs an update rule"),
         ({"padding_idx": 6}, "padding_idx"),
         ({"mode": "min"}, "mode"),
         ({"dtype": torch.float64, "optimizer": small.SGD}, "float32 or bfloat16"),

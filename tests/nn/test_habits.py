@@ -38,10 +38,11 @@ def slots(module):
     return flat(te.EmbeddingOptimizer(module).state_dict()["state"][0]["accumulators"])
 
 
-def test_storage_is_neither_parameter_nor_buffer(make, device):
+def test_a_table_is_one_parameter_and_no_buffer(make, device):
     module = make(device)
-    assert [(p.numel(), p.device.type) for p in module.parameters()] == [(0, device)] and not list(module.buffers())
-    assert [type(p) for p in make(device, None).parameters() if p.shape == (6, 1)] == [nn.Parameter]
+    assert [(p.shape, p.device.type) for p in module.parameters()] == [((6, 1), device)] and not list(module.buffers())
+    assert [name for name, _ in module.named_parameters()] == list(module.state_dict())
+    assert [type(p) for p in make(device, None).parameters()] == [nn.Parameter]
 
 
 def test_eval_trains_and_no_grad_does_not(make, device):
@@ -78,8 +79,7 @@ def test_to_moves_weights_and_slots_and_keeps_the_optimizer(make, device):
     optimizer = te.EmbeddingOptimizer(module)
     train(module)
     module.to(device).bfloat16()(IDS).sum().backward()
-    with pytest.raises(RuntimeError, match="have gradients"):
-        module.float()
+    module.float().bfloat16()  # The gradient moves too.
     optimizer.step()
     with pytest.raises(ValueError, match="float32 or bfloat16"):
         module.double()
@@ -103,8 +103,6 @@ def test_copies_are_whole_and_independent(make, device, duplicate):
     train(module)
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
     assert slots(twin) == [0.1, 8.1, 0.1, 2.1, 0.1, 0.1]
-    with pytest.raises(RuntimeError, match="penalty"):
-        next(twin.parameters()).sum().backward()
 
 
 def test_a_model_and_its_optimizer_copy_together(make):
@@ -205,12 +203,18 @@ def test_share_memory_reaches_weights_and_slots(make):
     assert small.weights(module) == small.ROWS
 
 
-def test_what_would_be_silently_wrong_is_refused(make):
+def test_a_trace_that_would_be_silently_wrong_is_refused(make):
     with pytest.raises(RuntimeError, match="jit.trace"):
         torch.jit.trace(make().requires_grad_(False), IDS)
-    module = make(rule=None)
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(module(IDS).pow(3).sum(), list(module.parameters()), create_graph=True)
+
+
+@pytest.mark.parametrize("rule", [None, small.SGD])
+def test_a_gradient_can_be_differentiated(make, device, rule):
+    module = make(device, rule)
+    (weight,) = module.parameters()
+    (gradient,) = torch.autograd.grad(module(IDS).pow(3).sum(), weight, create_graph=True)
+    gradient.sum().backward()
+    assert flat(gradient) == [0, 24, 0, 48, 0, 0] and flat(weight.grad) == [0, 24, 0, 24, 0, 0]
 
 
 def test_a_failed_to_empty_stays_on_the_meta_device():

@@ -78,6 +78,13 @@ def test_a_copy_from_inference_mode_trains(copied):
     assert small.weights(twin) == [1, 1.9, 3, 4, 5, 6] and small.weights(table) == small.ROWS
 
 
+@pytest.mark.parametrize("rule", [None, small.SGD])
+def test_a_table_is_made_of_a_tensor_from_inference_mode(rule):
+    with torch.inference_mode():
+        values = small.values()
+    assert small.weights(te.Embedding.from_pretrained(values, optimizer=rule)) == small.ROWS
+
+
 def test_a_parameter_from_inference_mode_is_assigned():
     table = drop_in()
     with torch.inference_mode():

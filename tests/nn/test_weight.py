@@ -112,18 +112,23 @@ def test_random_initializers_reach_the_table(device):
 
 
 def test_writes_that_cannot_reach_it_raise(device):
-    module = make(device)
+    module, embedding = make(device), small.embedding(device)
     with pytest.raises(ValueError, match=r"expected a tensor of shape \[6, 1\]"):
-        module.weight = nn.Parameter(torch.zeros(7, 1))
+        embedding.tables["t"].weight = nn.Parameter(torch.zeros(7, 1))
     with pytest.raises(TypeError, match="gradient would be lost"):
         module.weight = torch.zeros(6, 1, requires_grad=True) * 2
-    with pytest.raises(RuntimeError, match="Use backward"):
-        torch.autograd.grad(module.weight.sum(), module.weight, allow_unused=True)
     with pytest.raises(ValueError, match="Only drop-in tables"):
-        module.weight = small.embedding(device).tables["t"].weight
-    with pytest.raises(RuntimeError, match="hook"):
-        module.weight.register_hook(lambda gradient: gradient * 0)
-    assert small.weights(module) == small.ROWS
+        module.weight = embedding.tables["t"].weight
+    with pytest.raises(RuntimeError, match="cannot change the shape"):
+        module.weight.data.t_()
+    assert small.weights(module) == small.ROWS and small.weights(embedding) == small.ROWS
+
+
+def test_printing_a_large_gradient_or_one_on_meta_reads_nothing(dense_ops):
+    table = te.Embedding(1 << 20, 8, sparse=True)
+    table(torch.tensor(1)).sum().backward()
+    assert "size=(1048576, 8)" in repr(table.weight.grad) and not dense_ops
+    assert "meta" in repr(te.Embedding(6, 1, sparse=True, device="meta").weight)
 
 
 def test_it_freezes_and_ties(device):

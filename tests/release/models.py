@@ -1,6 +1,7 @@
 """The small models that the release stored, and their inputs.
 
-The stored pickles name `Pair`, `Scaled`, `Model`, `Keyed`, `rate`, `fill` and `rmsprop`, so those must stay here.
+The stored pickles name `Pair`, `Scaled`, `Model`, `Keyed`, `Sparse`, `rate`, `fill` and `rmsprop`, so those must
+stay here.
 """
 
 from collections import OrderedDict, namedtuple
@@ -246,3 +247,24 @@ def nested():
 
 def loss_of(outputs):
     return sum((output.float() - 0.25).square().sum() for output in tree_leaves(outputs)) / 8
+
+
+class Sparse(nn.Module):
+    """A table, a subclass that is tied to a head, and a bare Parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.bags, self.tied, self.head = nn.EmbeddingBag(ROWS, DIM), Scaled(1.5), nn.Linear(DIM, ROWS)
+        self.head.weight, self.bare = self.tied.weight, nn.Parameter(torch.randn(ROWS, DIM))
+
+    def forward(self):
+        ids = torch.tensor([1, 4, 1])
+        return self.head(self.bags(ids[:, None]) * self.bare[ids] + self.tied(ids))
+
+
+def sparse_and_adagrad():
+    model = te.convert(Sparse(), sparse=True, parameters=["bare", "head.weight"])
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    loss_of(model()).backward()
+    optimizer.step()
+    return model, optimizer

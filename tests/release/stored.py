@@ -2,7 +2,7 @@
 
 `python -m tests.release.stored CASE...` writes `CASE.pt` and `CASE.expected.pt`. The committed files come from a
 checkout of a release, made as `programs.py` says: 96af424 for the cases that start with `96af424_`, and 5351d5d for the
-others. Never rewrite them from later code.
+others but `sparse`, which comes from the commit that added it. Never rewrite them from later code.
 
 A case's `use` reads an object through the public API, trains it for a step, and reads it again. The expected file
 holds the result for the object that was stored, and a test compares that with the result for the loaded one.
@@ -44,7 +44,9 @@ def plain(value):
 def _optimizer_of(model):
     """Its dense optimizer has no state, so that a new one resumes the training."""
     dense = torch.optim.SGD(model.parameters(), 0.05)
-    has_rule = any(not parameter.numel() for parameter in model.parameters())
+    has_rule = any(
+        not parameter.numel() or type(parameter) is not torch.nn.Parameter for parameter in model.parameters()
+    )
     return te.EmbeddingOptimizer(model, dense) if has_rule else dense
 
 
@@ -58,7 +60,7 @@ def _step(optimizer, forward):
 
 
 def _numbered_as_released(state, optimizer):
-    """The release also gave a number to each handle that the dense optimizer holds."""
+    """The release also gave a number to each table that the dense optimizer holds."""
     dense = getattr(optimizer, "_dense", None)
     if dense is None:
         return state
@@ -331,6 +333,7 @@ PICKLES = {
     "96af424_model_and_optimizer": Case(
         _mixed_and_optimizer, lambda parts: _resume(parts[0], models.each_part, parts[1])
     ),
+    "sparse": Case(models.sparse_and_adagrad, lambda parts: _resume(parts[0], optimizer=parts[1])),
     "96af424_nested": _whole(models.nested, _nested),
     "96af424_served": Case(lambda: _served(_mixed_and_optimizer()[0]), _use_served),
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import torch_tpu_embed as te
 from tests.release import models, stored
 from tests.support.devices import Counters, run_child, sync
 
@@ -98,6 +99,12 @@ def test_tied_tables_are_still_one(case, first, second):
     embeddings = stored.load(case).embeddings
     embeddings[first].load_state_dict({"weight": torch.full((models.ROWS, models.DIM), 2.0)})
     assert embeddings[second].state_dict()["weight"].eq(2).all()
+
+
+def test_sparse_tables_are_still_sparse_and_tied():
+    model, optimizer = stored.load("sparse")
+    assert len(te.table_parameters(model)) == 3 and model.head.weight is model.tied.weight
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
 
 
 def test_a_converted_subclass_is_still_the_users():

@@ -173,8 +173,9 @@ def test_a_table_with_keys_refuses(keys):
 
 def test_gradients_that_would_be_lost_raise():
     table, queries = te.Embedding(9, 2, optimizer=te.SGD()), torch.ones(1, 2, requires_grad=True)
+    table.cross_entropy(queries, [3]).backward()
     with pytest.raises(RuntimeError, match="whose rule no optimizer applies"):
-        table.cross_entropy(queries, [3]).backward()
+        torch.optim.SGD(table.parameters()).step()
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(table.cross_entropy(queries, [3]), queries, create_graph=True)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):

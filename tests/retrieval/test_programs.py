@@ -9,6 +9,7 @@ import torch_tpu_embed as te
 from tests.support.devices import run_child
 from tests.tpu import steps
 from torch_tpu_embed._modules.tpu_embedding import collection_of
+from torch_tpu_embed._tables import storage
 from torch_tpu_embed._tpu import compiler, hlo
 from torch_tpu_embed._tpu.topology import Topology
 from torch_tpu_embed._xla import adapter
@@ -67,7 +68,7 @@ def _traced_search():
     """The 100 best of 10M rows for 1,024 queries, on a table that takes no memory."""
     table = te.TableConfig(10**7, 64, name="items")
     embedding = te.TPUEmbedding(te.FeatureConfig(table), te.Adagrad(0.1), device="meta")
-    collection_of(embedding).move(PlaceholderRuntime(adapter.current_device()))
+    storage.move(collection_of(embedding), PlaceholderRuntime(adapter.current_device()))
     queries, exclude = torch.ones(1024, 64).to("xla"), te.Ragged.from_lists([range(100)] * 1024)
     proto = adapter.hlo_proto(embedding.tables["items"].top_k(queries, 100, exclude=exclude))
     lines, lanes = max(compiler.parameter_shapes(proto))

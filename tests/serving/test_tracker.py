@@ -18,7 +18,7 @@ ROWS, DIM = 40, 3
 
 def follow(table, path, random, actions, *, varies_steps):
     """Does random things to a drop-in, and after each sends a served copy the rows that are reported."""
-    has_keys, device = table_ref(table).table.key_map is not None, table.handle.device
+    has_keys, device = table_ref(table).table.key_map is not None, table.weight.device
     ids = torch.arange(-60, 60) * 2**50 if has_keys else torch.arange(ROWS)
     optimizer, tracker = te.EmbeddingOptimizer(table), table.track_changes()
     replica, state = te.unconvert(table), copy.deepcopy(table.state_dict())
@@ -48,6 +48,7 @@ def follow(table, path, random, actions, *, varies_steps):
         lambda: te.warm_start(table, path),
         lambda: table.load_state_dict(state),
         lambda: nn.init.uniform_(table.weight),
+        lambda: table.weight.data[random.integers(16)].fill_(random.random()),
     ]
     for _ in range(actions):
         choices[random.integers(len(choices))]()
@@ -176,3 +177,23 @@ def test_a_tracked_step_is_one_graph_and_compiles_stop(where):
     train(range(4, 14))
     assert tracker.take().tolist() == [*range(1, 14), 500]
     assert (counters.compiles, counters.executions, counters.fallbacks) == (0, 10, [])
+
+
+@pytest.mark.parametrize("rule", [None, te.SGD()])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "weight.data[3] = 0",
+        "weight.detach()[3, 1:].neg_()",
+        "weight.data.view(-1)[9:12].zero_()",
+        "table.max_norm = 0.01; table(torch.tensor([3]))",
+        "table(torch.tensor([3])).sum().backward(); step()",
+    ],
+)
+def test_a_write_to_one_row_is_reported(write, rule, device):
+    table = te.Embedding(ROWS, DIM, sparse=True, optimizer=rule, device=device)
+    step = (te.EmbeddingOptimizer(table) if rule else torch.optim.Adagrad(table.parameters())).step
+    tracker = table.track_changes()
+    exec(write, {"torch": torch, "table": table, "weight": table.weight, "step": step})
+    changed = tracker.take().tolist()
+    assert changed == [3] or (device == "xla" and write.startswith("weight") and changed == list(range(ROWS)))

@@ -124,11 +124,18 @@ def clipped(model, optimizer, seed):
     return norm
 
 
+def clipped_by_torch(model, optimizer, seed):
+    loss_of(model, make_batch(seed)).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    return norm
+
+
 def empty_batches(model, optimizer, seed):
     return one_step(model, optimizer, seed, **[{"longest": 0}, {"samples": 0}][seed % 2])
 
 
-AWKWARD_STEPS = [several_backwards, different_rates, frozen_table, clipped, empty_batches]
+AWKWARD_STEPS = [several_backwards, different_rates, frozen_table, clipped, clipped_by_torch, empty_batches]
 
 # With decay, a row that steps with a zero gradient differs from one that does not step.
 EVERY_OPTION = {"clipvalue": (-0.5, 1.0), "weight_decay_factor": 0.1, "clip_weight_min": -1.5, "clip_weight_max": 2.0}

@@ -91,6 +91,15 @@ def test_a_gradient_through_weight():
 
 
 @pytest.mark.xla
+def test_clamping_a_gradient():
+    model = one_table(te.SGD(), device="xla")
+    model(np.arange(4)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"clamp\w*\(\) cannot change the gradient of table 't'.*clipvalue"):
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
+    assert model.tables["t"].weight.grad.sum() == 32
+
+
+@pytest.mark.xla
 def test_a_batch_that_needs_too_many_passes():
     with support.small_hardware(distinct=8):
         model = one_table(te.SGD(), 2000, device="xla")

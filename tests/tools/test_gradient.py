@@ -1,4 +1,4 @@
-"""The handle's `.grad` speaks for the row gradients, in any stack and at the cost of the batch."""
+"""A table's `.grad` gives the dense gradient's results, in any stack and at the cost of the batch."""
 
 import copy
 import gc
@@ -10,13 +10,12 @@ import hypothesis.strategies as st
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tpu_embed as te
 from tests.support import small
 from tests.support.devices import Counters, sync
 from tests.support.small import flat
-from tests.tools.twins import IDS, close, recorded_warnings, same_weights, stock_and_converted
+from tests.tools.twins import IDS, LargestResult, close, recorded_warnings, same_weights, stock_and_converted
 from torch_tpu_embed._modules.table_module import table_ref
 
 ONE = torch.tensor([1])
@@ -37,22 +36,22 @@ def test_torchs_clipping_bounds_a_huge_step(device):
 
 
 def test_a_norm_a_guard_and_a_division(device):
-    table, optimizer, handle = lone(device)
+    table, optimizer, weight = lone(device)
     table(ONE).square().sum().backward()
-    assert flat(handle.grad.norm()) == [4] and torch.isfinite(handle.grad).all()
-    handle.grad.div_(4)
+    assert flat(weight.grad.norm()) == [4] and torch.isfinite(weight.grad).all()
+    weight.grad.div_(4)
     optimizer.step()
     assert small.weights(table) == [1, 1.9, 3, 4, 5, 6]
     (table(ONE) * math.inf).sum().backward()
-    assert not torch.isfinite(handle.grad).all()
+    assert not torch.isfinite(weight.grad).all()
 
 
 def test_zeros_count_only_while_some_row_has_no_gradient(device):
-    table, _, handle = lone(device)
+    table, _, weight = lone(device)
     table(torch.arange(5)).sum().backward()
-    assert flat(handle.grad.min()) == [0] and not handle.grad.all()
+    assert flat(weight.grad.min()) == [0] and not weight.grad.all()
     table(torch.tensor([5])).sum().backward()
-    assert flat(handle.grad.min()) == [1] and handle.grad.all()
+    assert flat(weight.grad.min()) == [1] and weight.grad.all()
 
 
 ACTIONS = {
@@ -71,7 +70,7 @@ def follow(program, device, rule=small.SGD):
     dense = [nn.Parameter(torch.randn(rows, 3)) for rows in (5, 2, 9)]
     configs = [te.TableConfig(*p.shape, p.detach(), combiner="sum", name=str(n)) for n, p in enumerate(dense)]
     embedding = te.TPUEmbedding([te.FeatureConfig(config) for config in configs], rule, device=device)
-    optimizer, handles = te.EmbeddingOptimizer(embedding), list(embedding.parameters())
+    optimizer, weights = te.EmbeddingOptimizer(embedding), list(embedding.parameters())
     for action, number in [("look", 0), *program]:
         if action == "look":
             ids = [torch.randint(len(p), (3, 2)) for p in dense]
@@ -81,11 +80,11 @@ def follow(program, device, rule=small.SGD):
             for weight in (embedding.tables[str(number)].weight, dense[number]):
                 weight.cos().sum().backward()
         else:
-            for parameters in (handles, dense):
+            for parameters in (weights, dense):
                 ACTIONS[action](parameters[number : number + 2])
-    assert [handle.grad is None for handle in handles] == [p.grad is None for p in dense]
-    measures = (torch.norm, torch.mean, torch.max, torch.count_nonzero)
-    ours, stock = ([f(p.grad) for p in one if p.grad is not None for f in measures] for one in (handles, dense))
+    assert [weight.grad is None for weight in weights] == [p.grad is None for p in dense]
+    measures = (torch.norm, torch.mean, torch.max, lambda gradient: gradient.count_nonzero().float())
+    ours, stock = ([f(p.grad) for p in one if p.grad is not None for f in measures] for one in (weights, dense))
     with recorded_warnings() as texts:
         optimizer.step()
     assert all("were discarded" in text for text in texts)
@@ -145,28 +144,22 @@ def test_a_bad_max_grad_norm_is_refused(norm):
         te.EmbeddingOptimizer(lone()[0], max_grad_norm=norm)
 
 
-def test_neither_a_handle_nor_its_gradient_keeps_the_table_alive():
-    table, optimizer, handle = lone()
-    table(ONE).sum().backward()
-    gradient, store = handle.grad, weakref.ref(table_ref(table).stored_table.rows.stack.store)
-    gradient.norm()
+@pytest.mark.parametrize("rule", [None, small.SGD])
+def test_a_table_is_freed_with_its_last_reference(rule):
+    table = te.Embedding(6, 1, sparse=True, optimizer=rule)
+    optimizer = te.EmbeddingOptimizer(table) if rule else torch.optim.Adagrad(table.parameters())
+    for _ in range(2):
+        optimizer.step()
+        table(ONE).sum().backward()
+    weight, store = table.weight, weakref.ref(table_ref(table).stored_table.rows.stack.store)
     gc.disable()
     try:
         del table, optimizer
+        assert weight.grad.norm() > 0 and weight[ONE].shape == (1, 1)
+        del weight
         assert store() is None
     finally:
         gc.enable()
-    with pytest.warns(UserWarning, match="does not reach"):
-        gradient.norm()
-
-
-class LargestResult(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
-        return result
 
 
 def test_each_table_of_a_stack_costs_its_own_share_of_the_batch():

@@ -28,18 +28,18 @@ def train(model, optimizer, steps=3, after_step=lambda: None):
     return texts
 
 
-@pytest.mark.parametrize("holds_handles", [True, False])
-def test_a_loop_that_still_steps_the_dense_optimizer(device, holds_handles):
+@pytest.mark.parametrize("holds_tables", [True, False])
+def test_a_loop_that_still_steps_the_dense_optimizer(device, holds_tables):
     model = converted(device)
-    dense = torch.optim.SGD((model if holds_handles else model.head).parameters(), 0.01)
-    te.EmbeddingOptimizer(model, dense=dense)
+    dense = torch.optim.SGD((model if holds_tables else model.head).parameters(), 0.01)
+    _unused = te.EmbeddingOptimizer(model, dense=dense)
     (text,) = train(model, dense, 10)
     assert "table 'm' does not train" in text and "of the EmbeddingOptimizer" in text
 
 
 def test_a_loop_that_forgets_the_tables_own_optimizer():
     model = converted()
-    te.EmbeddingOptimizer(model, dense=False)
+    _unused = te.EmbeddingOptimizer(model, dense=False)
     (text,) = train(model, torch.optim.SGD(model.parameters(), 0.01), 10)
     assert "table 'm' does not train" in text
 
@@ -55,46 +55,38 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_another_optimizer_may_step_the_handles(name):
+def test_another_optimizer_skips_the_tables(name):
     stock, model = (one for one, _ in stock_and_converted("cpu"))
     make = getattr(torch.optim, name)
     dense, stock_dense = (make(one.parameters(), 0.01, **OPTIMIZERS[name]) for one in (model, stock.head))
-    if name == "Adafactor":  # It divides by the number of elements.
-        dense = make(model.head.parameters(), 0.01)
     assert train(model, dense, 10, te.EmbeddingOptimizer(model, dense=False).step) == []
     rows = torch.optim.SGD(stock.m.parameters(), 0.1)
     train(stock, stock_dense, 10, lambda: (rows.step(), rows.zero_grad()))
     same_weights(model, stock, "cpu")
+    assert not any(entry.numel() > 1 for entry in dense.state.get(model.m.weight, {}).values())
     with recorded_warnings() as texts:
         torch.save(dense.state_dict(), file := io.BytesIO())
     assert texts == [] and torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-class Noisy(te.EmbeddingOptimizer):
-    def step(self):
-        self.param_groups[0]["params"][0].grad.add_(0.1)
-        super().step()
-
-
 class Shrinking(torch.optim.Optimizer):
     """It wraps an optimizer, as Lookahead does."""
 
-    def __init__(self, model, dense):
-        inner = te.EmbeddingOptimizer(model, dense)
+    def __init__(self, inner):
         self.inner, self.param_groups, self.zero_grad = inner, inner.param_groups, inner.zero_grad
 
     def step(self):
+        self.param_groups[0]["params"][0].grad.add_(0.1)
         self.inner.step()
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.data.mul_(0.5)
 
 
-@pytest.mark.parametrize("kind", [Noisy, Shrinking])
-def test_a_subclass_or_a_wrapper_that_misses_the_table_is_told(kind):
-    model = converted()
-    (text,) = train(model, kind(model, torch.optim.SGD(model.parameters(), 0.01)))
-    assert "does not reach" in text and "table 'm'" in text
+def test_a_wrapper_reaches_the_table(device):
+    pairs = stock_and_converted(device)
+    assert [train(model, Shrinking(optimizer)) for model, optimizer in pairs] == [[], []]
+    same_weights(pairs[1][0], pairs[0][0], device)
 
 
 @pytest.mark.parametrize(

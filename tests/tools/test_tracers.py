@@ -55,7 +55,14 @@ def test_with_no_rule_it_is_as_stock(where, tool):
         model(torch.tensor([[6]]))
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", [tool for tool in TOOLS if "func" in tool])
+def test_with_a_rule_a_transform_runs_on_the_whole_table(tool):
+    stock = Model()
+    model = te.convert(copy.deepcopy(stock), small.SGD)
+    close(TOOLS[tool](model, SEEN)(OTHER), TOOLS[tool](stock, SEEN)(OTHER))
+
+
+@pytest.mark.parametrize("tool", [tool for tool in TOOLS if "func" not in tool])
 def test_with_a_rule_it_is_refused_and_unconvert_works(device, tool):
     stock = Model()
     model = te.convert(copy.deepcopy(stock), small.SGD).to(device)
@@ -114,8 +121,7 @@ def test_ragged_bags_with_no_rule(tool):
 
 def test_the_weight_of_a_table_with_a_rule():
     model, x = Calling(te.Embedding(6, 2, optimizer=small.SGD), lambda table, x: x @ table.weight.T), OTHER.float()
-    with pytest.raises(RuntimeError, match="torch.func cannot follow the .weight of table 'Embedding'.*detach"):
-        vmap(model)(x)
+    close(vmap(model)(x), model(x))
     for _ in range(2):
         close(TOOLS["torch.export"](model, SEEN.float())(x), model(x))
         model.requires_grad_(False)
@@ -128,11 +134,33 @@ def test_vmap_may_pass_a_lookup_by():
 
 
 @pytest.mark.parametrize("rule", [None, small.SGD])
-def test_quantization_by_name_is_told(device, rule):
+@pytest.mark.parametrize("chosen", ["m", nn.Embedding])
+def test_quantization_by_name_or_by_class_names_unconvert(rule, chosen):
     quantization = pytest.importorskip("torch.ao.quantization")
-    model = te.convert(Model(), rule).to(device)
-    with pytest.warns(UserWarning, match="leaves table 'm' as it is.*unconvert"):
-        quantization.quantize_dynamic(model, {"m": quantization.float_qparams_weight_only_qconfig})
+    stock, options = Model(), {chosen: quantization.float_qparams_weight_only_qconfig}
+    model = te.convert(copy.deepcopy(stock), rule)
+    with pytest.raises(TypeError, match="cannot take table 'm'.*unconvert"):
+        quantization.quantize_dynamic(model, options)
+    close(*(quantization.quantize_dynamic(one, options)(OTHER) for one in (te.unconvert(model), stock)))
+    close(quantization.quantize_dynamic(model, {nn.Linear})(OTHER), stock(OTHER))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("is_bag", [False, True])
+def test_opacus_gives_the_gradient_of_each_sample(is_bag):
+    opacus = pytest.importorskip("opacus")
+    stock, found = nn.EmbeddingBag(6, 2) if is_bag else nn.Embedding(6, 2), []
+    for table in (te.convert(copy.deepcopy(stock)), stock):
+        inputs = (OTHER.flatten(), torch.tensor([0, 1])) if is_bag else (OTHER,)
+        opacus.GradSampleModule(table)(*inputs).square().sum().backward()
+        found.append(table.weight.grad_sample)
+    close(*found)
+
+
+def test_data_parallel_names_torchrun():
+    """This is the call with which `nn.DataParallel` copies a module to a second device."""
+    with pytest.raises(RuntimeError, match="nn.DataParallel would copy.*torchrun"):
+        te.Embedding(6, 2, sparse=True)._replicate_for_data_parallel()
 
 
 def test_torch_compile_does_not_recompile_for_each_table():

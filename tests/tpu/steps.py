@@ -110,13 +110,13 @@ def accumulation():
 
 def clipped_by_torch():
     look_up, optimizer = _model(te.Adagrad(0.1), te.Adagrad(0.1))
-    handles = [group["params"][0] for group in optimizer.param_groups]
+    weights = [group["params"][0] for group in optimizer.param_groups]
 
     def step():
         look_up().square().sum().backward()
-        torch.nn.utils.clip_grad_norm_(handles, 0.5)  # torch-xla's
-        torch.nn.utils.clip_grad.clip_grad_norm_(handles, 0.3)
-        torch.nn.utils.clip_grad_value_(handles, 0.01)
+        torch.nn.utils.clip_grad_norm_(weights, 0.5)  # torch-xla's
+        torch.nn.utils.clip_grad.clip_grad_norm_(weights, 0.3)
+        torch.nn.utils.clip_grad_value_(weights, 0.01)
         optimizer.step()
 
     return step

@@ -25,10 +25,13 @@ from torch_tpu_embed._core.vocabulary.state import Reload
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._modules.named_tables import warn_of_other_readers
 from torch_tpu_embed._modules.table_module import locks_of, table_ref
+from torch_tpu_embed._optim.sparse_state import link_after_load
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import sync_devices_of
 from torch_tpu_embed._tables.key_state import refuse_load_in_mid_step
-from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._tables.storage import borrow_rule
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
 from torch_tpu_embed._torch_compat import never_compiled, tree_map
 
 Match = Callable[[ModelState, Manifest], Targets]
@@ -109,7 +112,9 @@ def _fill_from(model: nn.Module, folder: Folder, ranks: Ranks, match: Match) -> 
             _rehearse(state, others)
             _warn(state, targets)
         filled = [table_ref(module).table for key, module in state.modules.items() if key in targets.saved.model]
+        filled += [table for table in targets.tables if table not in filled]
         with ranks.together():
+            _make_room_for_slots(state, targets)
             for one in filled:
                 one.begin_load(one.shapes())
             try:
@@ -120,11 +125,24 @@ def _fill_from(model: nn.Module, folder: Folder, ranks: Ranks, match: Match) -> 
                 table.rate.restore(group, was_callable=targets.sources[table].rate_is_callable)
             for table in targets.tables:
                 table.rate.restore_steps(targets.sources[table].steps if table in targets.sources else None)
+                table.has_unclaimed_slots = table.is_sparse and len(targets.tables[table]) > 1
+                table.copies.note_load(table.shapes())
+                table.note_write()
+                table.lookups.unconfirmed_loads.discard(table.name)
             state.load_others(others)
             sync_devices_of(state.tensors.values())  # Otherwise the next step's graph would be a new one.
     for one in filled:
         one.end_load(one.shapes())
+    link_after_load(targets.tables)
     return targets, extra
+
+
+def _make_room_for_slots(state: ModelState, targets: Targets) -> None:
+    """Lays each sparse table out for the saved slots. An optimizer that has the same ones keeps seeing them."""
+    for ref in dict.fromkeys(state.refs.values()):
+        table = ref.stored_table
+        if table in targets.borrowed and table.rows.fields.keys() != targets.tables[table].keys():
+            borrow_rule(ref, targets.borrowed[table])
 
 
 def _files_to_verify(reader: ChunkReader, saved: Manifest, reads: list[tuple[int, range]], ranks: Ranks) -> list[str]:
@@ -143,8 +161,8 @@ def _warn(state: ModelState, targets: Targets) -> None:
 
 
 def _refuse_gradients(state: ModelState) -> None:
-    for key, collection in state.collections.items():
-        if collection.has_gradients():
+    for key, table in state.tables.items():
+        if table.has_gradient and not table.is_sparse:
             raise RuntimeError(
                 f"The tables of {key!r} have gradients, which belong to the weights that a load would replace. "
                 "Call step() or zero_grad() first."

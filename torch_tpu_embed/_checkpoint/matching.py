@@ -18,8 +18,12 @@ from torch_tpu_embed._checkpoint.manifest import (
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._checkpoint.values import array_of
 from torch_tpu_embed._config import Hashed, Keys, Vocabulary
-from torch_tpu_embed._rules import WEIGHT
-from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._rules import SGD, WEIGHT, Adagrad, Adam, Formula, Rule
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
+
+# The rules whose slots a sparse table can hold for its optimizer, by name. The optimizer brings the constants.
+_BORROWED_RULES = {Formula.of(rule).name: rule for rule in (SGD(), Adagrad(), Adam())}
 
 
 @dataclass
@@ -33,11 +37,12 @@ class Targets:
     sources: dict[StoredTable, SavedTable] = field(default_factory=dict)  # of the tables whose slots load
     # A table with a vocabulary may have been saved with another capacity. The number is of its weight's array.
     vocabularies: dict[Table, tuple[SavedVocabulary, int]] = field(default_factory=dict)
+    borrowed: dict[StoredTable, Rule] = field(default_factory=dict)  # what each sparse table must be laid out for
     casts: list[Cast] = field(default_factory=list)  # those that some values would not survive
     outcomes: dict[str, str] = field(default_factory=dict)  # what `warm_start` reports, by key
 
     def lacks_slots(self, table: StoredTable) -> bool:
-        return len(self.tables[table]) < len(table.rows.fields)
+        return not table.is_sparse and len(self.tables[table]) < len(table.rows.fields)
 
 
 def match_exactly(state: ModelState, saved: Manifest) -> Targets:
@@ -132,20 +137,26 @@ class _Matcher:
         self, key: str, table: StoredTable, weight: int, source: SavedTable | None, rows: int | None
     ) -> bool:
         """Returns whether it was saved with the same kind of rule."""
-        numbers = {WEIGHT: weight}
-        if source and source.rule == table.formula.name and {WEIGHT, *source.slots} == table.rows.fields.keys():
+        numbers, formula = {WEIGHT: weight}, table.formula
+        if table.is_sparse:
+            formula = Formula.of(rule := _BORROWED_RULES.get(source.rule if source else "", SGD()))
+        if source and source.rule == formula.name and source.slots.keys() == {slot.name for slot in formula.slots}:
             numbers |= source.slots
             self.targets.sources[table] = source
         elif source and not self._is_warm:
+            kind = "is sparse" if table.is_sparse else f"has {formula.name}"
             raise ValueError(
                 f"table {key!r} was saved with {source.rule} and the slots {_checks.show(list(source.slots))}, but "
-                f"has {table.formula.name}. Give it the same rule, or load only its weights with warm_start."
+                f"{kind}. Give it the same rule, or load only its weights with warm_start."
             )
         for name, number in numbers.items():
             subject = f"table {key!r}" if name == WEIGHT else f"slot {name!r} of table {key!r}"
-            self._check(subject, number, table.shapes()[name], rows, table.rows.fields[name].dtype)
+            dtype = table.rows.fields[WEIGHT].dtype if name == WEIGHT else torch.float32
+            self._check(subject, number, table.shape if table.is_sparse else table.shapes()[name], rows, dtype)
         self.targets.tables[table] = numbers
-        return table in self.targets.sources
+        if table.is_sparse:
+            self.targets.borrowed[table] = rule if len(numbers) > 1 else SGD()
+        return table in self.targets.sources or (table.is_sparse and source is None)
 
     def _check(self, subject: str, number: int, shape: tuple[int, ...], rows: int | None, dtype: torch.dtype) -> None:
         array = self._saved.arrays[number]

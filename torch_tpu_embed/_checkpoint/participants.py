@@ -11,7 +11,7 @@ from torch_tpu_embed._checkpoint.folder import Folder, Path, open_folder
 from torch_tpu_embed._core.locking import take_turn
 from torch_tpu_embed._exchange.base import ONE_PROCESS
 from torch_tpu_embed._exchange.ranks import GroupRanks, Ranks
-from torch_tpu_embed._modules.table_module import table_modules, table_ref
+from torch_tpu_embed._modules.table_module import tables_in
 from torch_tpu_embed._runtime import host_count
 
 _QUIET_SECONDS = 3.0
@@ -19,7 +19,7 @@ _QUIET_SECONDS = 3.0
 
 def ranks_of(model: nn.Module) -> Ranks:
     """Those of the process group of the model's tables, or else of the default group, or else this process alone."""
-    all_ranks = [table_ref(module).collection.placement.exchange.ranks for _, module in table_modules(model)]
+    all_ranks = [ref.collection.placement.exchange.ranks for ref in tables_in(model)]
     groups = [ranks for ranks in all_ranks if ranks is not ONE_PROCESS]
     if len(sizes := {ranks.size for ranks in groups}) > 1:
         raise ValueError(

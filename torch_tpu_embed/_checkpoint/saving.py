@@ -24,12 +24,15 @@ from torch_tpu_embed._checkpoint.manifest import (
 from torch_tpu_embed._checkpoint.participants import open_in_turn, progress_bar, ranks_of, require_same
 from torch_tpu_embed._checkpoint.state import ModelState
 from torch_tpu_embed._config import Hashed
-from torch_tpu_embed._core.locking import COPY, SAVE, TableLock
+from torch_tpu_embed._core.locking import COPY, SAVE, WRITE, TableLock, allowing
 from torch_tpu_embed._exchange.ranks import Ranks
 from torch_tpu_embed._modules.table_module import locks_of
+from torch_tpu_embed._optim.sparse_state import link_before_save
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import host_count, sync_devices_of
-from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
+from torch_tpu_embed._tables.weight import stored_tables_in
 from torch_tpu_embed._tensors.dtensors import is_dtensor
 from torch_tpu_embed._torch_compat import never_compiled
 
@@ -63,6 +66,7 @@ def _save(model: nn.Module, locks: list[TableLock], path: Path, extra: Any) -> N
     folder = open_in_turn(path, ranks)
     with ranks.together():  # If tables are partly loaded on one rank, all raise.
         COPY.run_reserved([lock for lock in locks if lock.partly_loaded], lambda: None)
+        allowing([WRITE], link_before_save, {ref.stored_table for ref in stored_tables_in(model)})
     contents, data_folder, written = COPY.run_reserved(locks, _write_data, model, extra, folder, ranks)
     with _sweeping_after_errors(folder, ranks), ranks.together():
         is_live = ranks.rank == 0 and commit(folder, contents.manifest(data_folder, written))
@@ -72,6 +76,8 @@ def _save(model: nn.Module, locks: list[TableLock], path: Path, extra: Any) -> N
 
 def _write_data(model: nn.Module, extra: Any, folder: Folder, ranks: Ranks) -> tuple["_Contents", str, list[Any]]:
     """Fills a new data folder. It returns what that holds, its name, and what each rank has written."""
+    for ref in stored_tables_in(model):
+        ref.stored_table.land_writes()
     with ranks.together():
         contents = _Contents(ModelState(model), extra)
     require_same(ranks, contents.table_layout, "tables")
@@ -110,7 +116,11 @@ class _Contents:
         self.vocabularies = {key_map: vocabularies.add_arrays(key_map, self.arrays) for key_map in key_maps}
         self._keys = {key: self._describe_keys(table) for key, table in state.keyed.items()}
         self.table_layout = [list(state.tables), [[array.dtype, array.shape] for array in self.arrays]]
-        self._tables = [self._describe(table, numbers) for table, numbers in self.fields.items()]
+        # A sparse table whose optimizer keeps no slots is saved as any other weight is.
+        with_rules = {
+            table: numbers for table, numbers in self.fields.items() if not table.is_sparse or len(numbers) > 1
+        }
+        self._tables = [self._describe(table, numbers) for table, numbers in with_rules.items()]
         self._model = {key: {"tensor": self.fields[table][WEIGHT]} for key, table in state.tables.items()}
         for key, value in (state.tensors | state.others).items():
             self._model[key] = values.encode(value, f"The model's {key!r}", self._add_tensor)

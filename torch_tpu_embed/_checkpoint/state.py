@@ -9,15 +9,17 @@ from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._core.locking import ALL_BUT_SAVE, allowing
 from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._modules.named_tables import readers_of_unnamed
-from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_modules, table_ref
+from torch_tpu_embed._modules.table_module import TableModule, table_modules, table_ref
 from torch_tpu_embed._modules.wrappers import wrapped_child_name
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import sync_devices_of
-from torch_tpu_embed._tables.collection import TableCollection
+from torch_tpu_embed._tables.collection import TableRef
 from torch_tpu_embed._tables.key_state import live_state_without_keys
-from torch_tpu_embed._tables.tables import StoredTable, Table
-from torch_tpu_embed._tables.weight import table_behind
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
+from torch_tpu_embed._tables.weight import stored_tables_in, table_of
 from torch_tpu_embed._tensors.dtensors import is_dtensor
+from torch_tpu_embed._tensors.gradient import Constant
 
 
 class ModelState:
@@ -27,8 +29,8 @@ class ModelState:
     that their devices have found.
 
     Attributes:
-        tables: The tables with a rule.
-        collections: The collection of each of those.
+        tables: The stored tables.
+        refs: The same, each with its collection.
         modules: The module of every table, by the key of its weight.
         keyed: The tables that have `keys`, with a rule or without, by the key of their weight.
         tensors: The dense parameters and buffers themselves, which can be filled in place.
@@ -42,12 +44,12 @@ class ModelState:
         wrappers = _wrappers(model)
         self._keys = {_unwrapped(key, wrappers): key for key in self._state_dict}
         self.tables: dict[str, StoredTable] = {}
-        self.collections: dict[str, TableCollection] = {}
+        self.refs: dict[str, TableRef] = {}
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, Any] = {}
         for key, value in zip(self._keys, self._state_dict.values(), strict=True):
-            if ref := table_behind(value, detached=True):
-                self.tables[key], self.collections[key] = ref.stored_table, ref.collection
+            if ref := table_of(value):
+                self.tables[key], self.refs[key] = ref.stored_table, ref
             elif id(value) in own and value.layout == torch.strided:
                 self.tensors[key] = value
             else:
@@ -77,22 +79,24 @@ class ModelState:
 
     def _check(self) -> None:
         listed = {*self.tables.values(), *self.keyed.values()}
-        for name, module in table_modules(self._model):
-            table = table_ref(module).table
-            if (has_rule(module) or table.key_map) and table not in listed:
+        vocabularies = [ref.table for ref in map(table_ref, self.modules.values()) if ref.table.key_map]
+        for table in [*(ref.table for ref in stored_tables_in(self._model)), *vocabularies]:
+            if table not in listed:
                 raise ValueError(
-                    f"The model's state_dict() leaves out or replaces the weight of table {name!r}, so a checkpoint "
-                    "cannot hold it. Remove the hook that does so, or pass only the modules that you want."
+                    f"The model's state_dict() leaves out or replaces the weight of table {table.name!r}, so a "
+                    "checkpoint cannot hold it. Remove the hook that does so, or pass only the modules that you want."
                 )
-        handles = {key: table.parameter for key, table in self.tables.items()}
-        for key, tensor in (handles | self.tensors).items():
+        stored = {key: table.parameter for key, table in self.tables.items()}
+        for key, tensor in (stored | self.tensors).items():
+            if isinstance(tensor, Constant):
+                tensor.become_ordinary()
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{key!r} belongs to a lazy module and has no shape yet. Run the model once first.")
             if tensor.is_meta:
                 raise ValueError(f"{key!r} is on the meta device. Call model.to_empty(device=...) first.")
-            if key not in handles and type(tensor) not in (Tensor, nn.Parameter) and not is_dtensor(tensor):
+            if key not in stored and type(tensor) not in (Tensor, nn.Parameter) and not is_dtensor(tensor):
                 raise TypeError(f"{key!r} is a {type(tensor).__name__}, and a checkpoint holds only plain tensors.")
-            if key not in handles:
+            if key not in stored:
                 refuse_freed(tensor, repr(key))
 
     def load_others(self, others: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -66,14 +66,17 @@ class Changes:
         self._row_map, self._exchange, self._store = row_map, exchange, store
         self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self._on_device: deque[Tensor] = deque()
+        self.write_counts = [0] * len(row_map.sizes)  # how often the library has written to each table
 
     def watch(self, watcher: Watcher) -> None:
         self._fetch_from_device()
         watcher.write_count = self._write_count(watcher.member)
         self._watchers.add(watcher)
 
-    def writing(self, members: Container[int], find_rows: FindRows) -> contextlib.AbstractContextManager[None]:
+    def writing(self, members: Collection[int], find_rows: FindRows) -> contextlib.AbstractContextManager[None]:
         """Wraps each of the library's writes to some tables. The rows count as changed even if it is cut short."""
+        for member in members:
+            self.write_counts[member] += 1
         if self._watchers:
             return self._watched_write([one for one in self._watchers if one.member in members], find_rows())
         self._on_device.clear()

@@ -1,6 +1,6 @@
 """`ChosenRows`: reads and writes rows that the caller names, at a cost that follows their number."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_tpu_embed._core import transfer
 from torch_tpu_embed._core.kernels import RowGradient
-from torch_tpu_embed._core.stack import Contribution, Stack
+from torch_tpu_embed._core.stack import Stack
 from torch_tpu_embed._core.table_rows import TableRows
 from torch_tpu_embed._plan import NO_ROW
 
@@ -77,15 +77,12 @@ class ChosenRows:
             fields = {name: rows[sources.view(self._rows.shape)[:, block]] for name, rows in own.items()}
             transfer.write_rows(self._stack, self._rows[:, block], fields, length)
 
-    def gradient(self, contributions: Sequence[Contribution]) -> Tensor:
-        """The float32 sum of a ledger's contributions, and zeros in the rows that have none."""
-        stack = self._stack
-        by_part = torch.zeros(*self._rows.shape, stack.plan.dim, dtype=torch.float32, device="cpu")
-        if contributions and self._rows.size:
-            with stack.runtime.tracing():
-                stack.runtime.sync()  # The graph of the backward is then the same for any ids.
-                for gradient in stack.by_row(stack.merge(contributions)):
-                    self._copy_gradient(gradient, by_part)
+    def gradient(self, summed: RowGradient | None, fill: float) -> Tensor:
+        """Reads a gradient whose rows are distinct, in float32 or wider. The rows that it lacks hold `fill`."""
+        dtype = torch.float32 if summed is None else torch.promote_types(summed.values.dtype, torch.float32)
+        by_part = torch.full((*self._rows.shape, self._stack.plan.dim), fill, dtype=dtype, device="cpu")
+        if summed is not None and self._rows.size:
+            self._copy_gradient(summed._replace(values=summed.values.to(dtype)), by_part)
         return self._answer(by_part)
 
     def _copy_gradient(self, gradient: RowGradient, by_part: Tensor) -> None:

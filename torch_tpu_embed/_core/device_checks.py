@@ -26,11 +26,11 @@ class DeviceChecks:
 
     def __init__(self) -> None:
         self._checks: list[_Check] = []
-        self._overdue: list[_Check] = []  # of steps that have been taken
+        self.overdue: list[_Check] = []  # of steps that have been taken
         self._shapes: dict[object, set[object]] | None = {}
 
     def __bool__(self) -> bool:
-        return bool(self._checks or self._overdue)
+        return bool(self._checks or self.overdue)
 
     def add(self, bad: Tensor, make_error: Callable[..., Exception], *details: Tensor, outcome: str = _ZEROS) -> None:
         """Keeps `make_error` of the first `bad` entry's details. `outcome` tells the user what became of the entry."""
@@ -73,23 +73,19 @@ class DeviceChecks:
         """The first failure among the checks that have run."""
         if not self:
             return None
-        done = [not runtime_of(check.report.device).is_pending(check.report) for check in self._overdue + self._checks]
+        done = [not runtime_of(check.report.device).is_pending(check.report) for check in self.overdue + self._checks]
         return self._take(done)
 
     def take_overdue_error(self) -> Exception | None:
         """The first failure among the checks of earlier steps, which run if need be. A step's own do not stop it."""
-        return self._take([True] * len(self._overdue) + [False] * len(self._checks))
-
-    @property
-    def any_overdue(self) -> bool:
-        return bool(self._overdue)
+        return self._take([True] * len(self.overdue) + [False] * len(self._checks))
 
     def note_step(self) -> None:
-        self._overdue, self._checks = self._overdue + self._checks, []
+        self.overdue, self._checks = self.overdue + self._checks, []
 
     def _take(self, taken_now: list[bool]) -> Exception | None:
-        checks, overdue = self._overdue + self._checks, len(self._overdue)
-        self._overdue = [check for check, taken in zip(checks[:overdue], taken_now) if not taken]
+        checks, overdue = self.overdue + self._checks, len(self.overdue)
+        self.overdue = [check for check, taken in zip(checks[:overdue], taken_now) if not taken]
         self._checks = [check for check, taken in zip(checks[overdue:], taken_now[overdue:]) if not taken]
         for check in itertools.compress(checks, taken_now):
             failed, *details = check.report.cpu().tolist()

@@ -56,9 +56,9 @@ class TableLock:
     def move_to(self, device: torch.device) -> None:
         self.device_lock = device_lock(device)
 
-    def look_up(self, work: Callable[[], T], *, reads_keys: bool, admits_keys: bool) -> T:
+    def look_up(self, work: Callable[[], T], *, reads_keys: bool, writes_rows: bool) -> T:
         """Runs a lookup, a search or a backward. Most need no lock, and can run on many threads at once."""
-        if not (reads_keys or self.device_lock or self.group or self.partly_loaded):
+        if not (reads_keys or writes_rows or self.device_lock or self.group or self.partly_loaded):
             modes = _torch_compat.thread_modes()
             try:
                 return work()
@@ -71,7 +71,7 @@ class TableLock:
             self.device_lock.claim()
         if self.group:
             self.group.begin_lookup()
-        return (CHANGE if admits_keys else LOOKUP).run([self], work)
+        return (CHANGE if writes_rows else LOOKUP).run([self], work)
 
     def repair(self) -> None:
         with self.lookup_lock:
@@ -184,9 +184,10 @@ class Access:
 COPY = Access("a copy of tables", takes_copy_lock=True)
 LOOKUP = Access("a lookup", takes_lookup_lock=True)  # that gives out no rows; or a search, or clipping
 CHANGE = Access("a step or another change to tables", takes_copy_lock=True, takes_lookup_lock=True)
+WRITE = Access("a write by a torch op or optimizer", takes_copy_lock=True, takes_lookup_lock=True)
 LOAD = Access("a load", takes_copy_lock=True, takes_lookup_lock=True)  # Only it may use partly loaded tables.
 SAVE = Access("a save")  # It locks the tables only while it copies them.
-ALL_BUT_SAVE = (COPY, LOOKUP, CHANGE, LOAD)
+ALL_BUT_SAVE = (COPY, LOOKUP, CHANGE, WRITE, LOAD)
 
 
 class _Running(NamedTuple):

@@ -57,8 +57,8 @@ class Record(NamedTuple):
     def _without_rows(self, contribution: Contribution, member: int, local_rows: Sequence[np.ndarray]) -> Contribution:
         assert isinstance(self.stack, RowStack)
         with self.stack.runtime.tracing():
-            kept = self.stack.without_rows(self.stack.merge([contribution]), member, local_rows)
-        return Contribution(kept[0], contribution.members) if kept else contribution
+            (kept,) = self.stack.without_rows(self.stack.merge([contribution]), member, local_rows)
+        return Contribution(kept, contribution.members)
 
 
 class Lookups:
@@ -76,6 +76,7 @@ class Lookups:
         self._is_shared = ranks.size > 1 and any(route.row_map.shards > 1 for route in inputs.routes)
         self._subject = ranks.distinct_name(subject) if self._is_shared else subject
         self.agreements = 0  # It is equal on all ranks, so it can name a lookup.
+        self.unconfirmed_loads: set[str] = set()  # the tables that this rank has loaded since the last agreement
         self.capacities = [Capacity() for _ in inputs.routes]
         self.unpooled_capacity = Capacity()
         self.latest: dict[int, LatestLookup] = {}  # by the number of each table that has been read
@@ -89,7 +90,10 @@ class Lookups:
 
     def _agree(self, verb: str, needs: Sequence[int], error: Exception | None, detail: str = "") -> list[int]:
         """If ranks were at different tables, each would be sent rows of the wrong one, so they compare names."""
+        if self.unconfirmed_loads:
+            detail += f", after a load of {sorted(self.unconfirmed_loads)} that every rank must make"
         largest = self._ranks.agree(needs, error, f"{verb} {self._subject}{detail}" if self._is_shared else "")
+        self.unconfirmed_loads.clear()
         self.agreements += 1
         return largest
 
@@ -106,7 +110,7 @@ class Lookups:
     def raise_device_errors(self, *, of_earlier_steps: bool = False) -> None:
         """Raises what the device has found wrong with the lookups that have run, or with those of earlier steps."""
         checks = self.device_checks
-        if checks.any_overdue if of_earlier_steps else checks:
+        if checks.overdue if of_earlier_steps else checks:
             self._agree("checking", (), checks.take_overdue_error() if of_earlier_steps else checks.take_error())
 
     def agree_on_length(self, length: int, error: Exception | None) -> int:

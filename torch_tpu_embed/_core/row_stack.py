@@ -6,6 +6,7 @@ update:    merge -> read -> rule -> write
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -82,7 +83,9 @@ class RowStack(Stack):
         return self._activations(pooled.features, batch.shapes), saved
 
     def lookup_ids(self, ids: Tensor) -> tuple[list[Tensor], _SavedIds]:
-        """As `lookup`, in a lone table, for one row for each int32 id on the device. An id of -1 reads zeros.
+        """As `lookup`, for one row for each int32 id on the device. An id of -1 reads zeros.
+
+        Ids are the first table's. Those of a later one are offset by `RowMap.first_id`.
 
         Device ids cannot be counted in advance, so each shard is sent room for every id.
         """
@@ -106,6 +109,17 @@ class RowStack(Stack):
         values = self.exchange.all_to_all(self.store.read(served_rows, [WEIGHT])[WEIGHT]).to(self.plan.precision)
         return served_rows, quantize(values, self.plan.quantization) if self.plan.quantization else values
 
+    def renormalize(self, saved: _SavedBags | _SavedIds, max_norm: float, norm_type: float) -> None:
+        """Scales the rows that a lookup has read down to a norm of at most `max_norm`, in place."""
+        rows = self.exchange.to_local(saved.served_rows)
+        if not rows.shape[0]:
+            return
+        if isinstance(saved, _SavedIds) or self.exchange.shards > 1:  # Rows may repeat.
+            zeros = torch.zeros(rows.shape[0], self.plan.dim, dtype=torch.float32, device=self.device)
+            rows, _ = self.kernels.sum_by_row(rows, zeros)
+        with self.changes.writing(range(len(self.plan.tables)), lambda: [self.exchange.replicate(rows)]):
+            self.store.modify(rows, functools.partial(_renormalized, max_norm, norm_type, self.plan.precision))
+
     # Gradients
 
     def gradient(self, saved: _SavedBags | _SavedIds, gradients: Sequence[Tensor | None]) -> RowGradient | BagGradient:
@@ -125,7 +139,10 @@ class RowStack(Stack):
         return RowGradient(saved.served_rows, exchange.to_global(exchange.all_to_all(values)), distinct)
 
     def merge(self, contributions: Sequence[Contribution]) -> list[RowGradient]:
-        """One gradient for each table in which every row steps, and one for all other rows."""
+        """One gradient for each table in which every row steps, and one for all other rows.
+
+        A shard that has none of those rows gets an empty one, so that all ranks go on to make the same calls.
+        """
         whole: dict[int, Tensor | None] = {0: None} if self.plan.has_dense_gradient else {}
         by_row = []
         for contribution in contributions:
@@ -151,6 +168,16 @@ class RowStack(Stack):
             merged.append(RowGradient(*self.kernels.sum_by_row(rows, values), distinct=True))
         return [_convert(gradient, self.exchange.to_global) for gradient in merged]
 
+    def whole_gradient(self, member: int, contributions: Sequence[Contribution]) -> Tensor:
+        """The gradient of every local row of one table, as a global tensor."""
+        start, stop = self.plan.row_map.member_rows(member)
+        members = frozenset([member])
+        zeros = torch.zeros(
+            self.exchange.parts * (stop - start), self.plan.dim, dtype=self.plan.precision, device=self.device
+        )
+        own = [one._replace(members=members) for one in contributions]
+        return self.merge([Contribution(WholeGradient(zeros), members), *own])[0].values
+
     def merge_for_update(self, contributions: Sequence[Contribution]) -> list[Any]:
         """The gradient of a lone lookup in tables that all train needs no merge."""
         if len(contributions) == 1 and not self.plan.has_dense_gradient:
@@ -163,7 +190,7 @@ class RowStack(Stack):
         """The local gradients that count for any of `members`, live only in the rows where they do."""
         gradients, count = [], len(self.plan.tables)
         for gradient, counted, fixed_id in contributions:
-            if not (counted := counted & members) or not gradient.rows.shape[0]:
+            if not (counted := counted & members):
                 continue
             gradient = _convert(gradient, self.exchange.to_local)
             masks = [] if gradient.live is None else [gradient.live]
@@ -249,6 +276,13 @@ class RowStack(Stack):
 def _decayed(shares: Tensor, fields: Fields) -> Fields:
     weights = fields[WEIGHT].float()
     return fields | {WEIGHT: weights - weights * shares}
+
+
+def _renormalized(max_norm: float, norm_type: float, precision: torch.dtype, fields: Fields) -> Fields:
+    weights = fields[WEIGHT].to(precision)
+    sizes = weights.abs()
+    norms = sizes.amax(1) if norm_type == math.inf else sizes.pow(norm_type).sum(1).pow(1 / norm_type)
+    return fields | {WEIGHT: weights * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1.0)[:, None]}
 
 
 def _convert(gradient: RowGradient, convert: Callable[[Tensor], Tensor]) -> RowGradient:

@@ -1,9 +1,11 @@
 """`TableRows`: reads and writes one table by id, whatever its layout and sharding."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tpu_embed._core import transfer
@@ -32,6 +34,17 @@ class TableRows(NamedTuple):
     def is_sharded(self) -> bool:
         return self.stack.exchange.shards > 1
 
+    @property
+    def is_on_several_ranks(self) -> bool:
+        """Whether other processes hold some of the rows, so that reading them all is collective."""
+        return self.stack.exchange.parts < self.stack.exchange.shards
+
+    def has_layout_of(self, other: "TableRows") -> bool:
+        """Whether a lookup or a gradient that was made for one also serves the other."""
+        return self.member == other.member and (
+            self.stack is other.stack or _layout(self.stack) == _layout(other.stack)
+        )
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape that users see of the weights and of each slot."""
         return {name: (self.size,) if one.rowwise else (self.size, one.width) for name, one in self.fields.items()}
@@ -40,18 +53,15 @@ class TableRows(NamedTuple):
         """A whole field that shares the table's memory, if it is stored in that form."""
         return None if self.is_sharded else self.stack.store.view(self.member, name)
 
-    def adopt(self, name: str, whole: Tensor) -> bool:
+    def adopt(self, name: str, whole: Tensor | None) -> bool:
         """Keeps a field in the memory of `whole` from now on, if it can. It returns whether it does."""
         view = self.view(name)
-        if view is None or (view.device, view.dtype) != (whole.device, whole.dtype) or not whole.is_contiguous():
+        if view is None or whole is None or type(whole) is not Tensor or not whole.is_contiguous():
             return False
-        self.stack.store.replace_memory(self.member, name, whole.view(view.shape))
+        if (view.device, view.dtype) != (whole.device, whole.dtype) or whole.is_inference() or whole.is_neg():
+            return False
+        self.stack.store.replace_memory(self.member, name, whole if whole.ndim == 2 else whole.view(view.shape))
         return True
-
-    def renew(self, name: str) -> None:
-        """Moves a field to new memory, so that later writes do not reach the views that were taken of it."""
-        if (view := self.view(name)) is not None:
-            self.adopt(name, view.clone())
 
     # Blocks
 
@@ -117,20 +127,64 @@ class TableRows(NamedTuple):
         for start, stop in self.blocks():
             self.write(start, {name: whole[start:stop] for name, whole in on_host.items()})
 
-    def weight_on_device(self) -> Tensor:
-        """All weights, on the table's device. Unless the table is sharded, no graph runs."""
+    def write_first_ranks(self, name: str, whole: Tensor | None) -> None:
+        """Writes the field that the first rank passes. Every rank must call, and the others' values are not read."""
+        exchange, width = self.stack.exchange, self.fields[name].width
+        if not self.is_on_several_ranks:
+            assert whole is not None
+            self.write_all({name: whole})
+            return
+        on_host = whole.detach().cpu() if whole is not None and exchange.ranks.rank == 0 else None
+        nothing = torch.empty(exchange.shards, 0, width, dtype=torch.float32, device="cpu")
+        for start, stop in self.blocks() if self.stack.runtime.holds_values else ():
+            sent = nothing if on_host is None else _by_shard(on_host[start:stop].float(), exchange.shards)
+            self._write_parts(start, {name: exchange.ranks.all_to_all(list(sent))[0][None]})
+
+    def read_on_device(self, name: str) -> Tensor:
+        """A whole field, on the table's device. Unless other ranks hold some of it, no graph runs."""
         stack = self.stack
-        if self.is_sharded or self.view(WEIGHT) is not None or not stack.runtime.holds_values:
-            return self.read_all([WEIGHT])[WEIGHT].to(stack.device)
+        if self.is_on_several_ranks or self.view(name) is not None or not stack.runtime.holds_values:
+            return self.read_all([name])[name].to(stack.device)
         with stack.runtime.tracing():
-            rows = stack.runtime.row_range(*stack.plan.row_map.member_rows(self.member))
-            return stack.store.read(rows, [WEIGHT])[WEIGHT]
+            return self.in_order_of_ids(stack.exchange.to_global(stack.store.read(self._local_rows(), [name])[name]))
+
+    def write_on_device(self, name: str, whole: Tensor) -> None:
+        """The inverse of `read_on_device`, for a field that has no `view`."""
+        stack = self.stack
+        if self.is_on_several_ranks or not stack.runtime.holds_values:
+            self.write_first_ranks(name, whole)
+            return
+        with stack.runtime.tracing(), self.writing(range(self.size if name == WEIGHT else 0)):
+            values = self.in_order_of_shards(whole).flatten(0, 1) if self.is_sharded else whole.float()
+            stack.store.write(self._local_rows(), {name: stack.exchange.to_local(values)})
+
+    def in_order_of_shards(self, whole: Tensor) -> Tensor:
+        """`[shards, local rows, width]` float32 values, from a whole field. Zeros fill the shorter shards."""
+        shards = self.stack.exchange.shards
+        return F.pad(whole.float(), (0, 0, 0, -len(whole) % shards)).view(-1, shards, whole.shape[1]).transpose(0, 1)
+
+    def in_order_of_ids(self, joined: Tensor) -> Tensor:
+        """A whole field, from the local rows of one shard after another."""
+        if not self.is_sharded:
+            return joined
+        return _by_id(joined.view(self.stack.exchange.shards, -1, joined.shape[1]))[: self.size]
+
+    def writing(self, ids: range) -> contextlib.AbstractContextManager[None]:
+        """Tells trackers of a write to the weights of some rows, which this process all holds."""
+        first, shards = self.stack.plan.row_map.splits[self.member], self.stack.exchange.shards
+        rows = first + ids.start // shards, first + ceil_div(ids.stop, shards)
+        return self.stack.changes.writing([self.member], lambda: [transfer.row_block(self.stack, *rows)])
+
+    def _local_rows(self) -> Tensor:
+        return self.stack.runtime.row_range(*self.stack.plan.row_map.member_rows(self.member))
 
     # Initial values
 
-    def initialize(self, weights: InitialValues) -> None:
+    def initialize(self, weights: InitialValues, *, keeps_slots: bool = False) -> None:
         for start, stop in self.blocks():
-            self.write(start, {WEIGHT: weights(start, stop), **self.initial_slots(stop - start)})
+            self.write(
+                start, {WEIGHT: weights(start, stop), **({} if keeps_slots else self.initial_slots(stop - start))}
+            )
 
     def initial_slots(self, count: int) -> Fields:
         slots = (field for field in self.fields.values() if field.name != WEIGHT)
@@ -139,12 +193,20 @@ class TableRows(NamedTuple):
             for slot in slots
         }
 
+    def reset_slots(self, names: Sequence[str]) -> None:
+        for start, stop in self.blocks() if names else ():
+            self.write(start, {name: slot for name, slot in self.initial_slots(stop - start).items() if name in names})
+
     def zero_row(self, row_id: int) -> None:
         start = row_id - row_id % self.stack.exchange.shards
         parts = self._read_parts(start, start + 1, [WEIGHT])[WEIGHT].clone()
         if row_id in (own := self.own_ids(start, row_id + 1)):
             parts[own.index(row_id)] = 0
         self._write_parts(start, {WEIGHT: parts})
+
+
+def _layout(stack: Stack) -> tuple[object, ...]:
+    return type(stack), stack.device, stack.exchange.ranks, stack.plan.tables, stack.plan.row_map, stack.plan.dim
 
 
 def _by_id(shards: Tensor) -> Tensor:

@@ -60,12 +60,13 @@ def write_rows(stack: Stack, rows: np.ndarray, values: Mapping[str, Tensor], len
         stack.runtime.sync()
 
 
-def copy_rows(source: Stack, target: Stack) -> None:
-    """Copies every field between two stacks of the same tables and shards."""
-    count, step = source.plan.row_map.rows, min(block_rows(source), block_rows(target))
+def copy_rows(source: Stack, target: Stack, names: Sequence[str]) -> None:
+    """Copies fields between two stacks of the same tables and shards, or as many rows as two lone tables share."""
+    count = min(source.plan.row_map.rows, target.plan.row_map.rows) if names else 0
+    step = min(block_rows(source), block_rows(target))
     for start in range(0, count, step):
         rows = row_block(source, start, min(start + step, count))
-        write_rows(target, rows, read_rows(source, rows, list(source.plan.fields)))
+        write_rows(target, rows, read_rows(source, rows, names))
 
 
 # A local tensor on a mesh must be gone by the sync, so each of these keeps its own inside a function.

@@ -60,6 +60,10 @@ class Exchange:
         """Sends run `s` of a local tensor's first axis to shard `s`, and returns the runs received."""
         return tensor
 
+    def gather(self, scalar: Tensor) -> Tensor:
+        """A vector with the `scalar` of each process that drives other shards than the rest do."""
+        return scalar[None]
+
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of a global tensor over every shard, as a scalar."""
         return tensor.sum()

@@ -63,5 +63,8 @@ class GroupExchange(Exchange):
                 "with a result that is multiplied by 0."
             )
 
+    def gather(self, scalar: Tensor) -> Tensor:
+        return self.all_to_all(scalar.repeat(self.shards))
+
     def total(self, tensor: Tensor) -> Tensor:
-        return self.all_to_all(tensor.sum().repeat(self.shards)).sum()
+        return self.gather(tensor.sum()).sum()

@@ -15,7 +15,6 @@ from numba.extending import intrinsic
 
 from torch_tpu_embed._compiled import jit
 from torch_tpu_embed._fused import vectors
-from torch_tpu_embed._fused.rule_cache import CompiledRule
 from torch_tpu_embed._fused.vectors import FLOAT, FLOATS, INT32, INT64, LANES, Mask
 from torch_tpu_embed._plan import StackPlan
 from torch_tpu_embed._rules.trace import ARITHMETIC, Operation, Trace, Untraceable, bounding_operators, trace
@@ -24,7 +23,7 @@ _EXPONENTS = (-2, -1, -0.5, 0.5, 1, 2, 3)  # These powers have faster forms, so 
 _NORMS = (1, 2, math.inf)
 
 
-def compile_rule(plan: StackPlan) -> CompiledRule:
+def compile_rule(plan: StackPlan) -> tuple[int, np.ndarray]:
     """Raises `Untraceable` for a rule that must run as torch ops.
 
     The width and the rule's numbers are operands, so that rules of one form share their code.
@@ -37,11 +36,11 @@ def compile_rule(plan: StackPlan) -> CompiledRule:
     rowwise = tuple(field.rowwise for field in plan.fields.values())
     address = _compile(recorded._replace(operations=operations), rowwise, plan.dtype == torch.bfloat16)
     with np.errstate(over="ignore"):
-        return CompiledRule(address, np.array(constants, np.float32))
+        return (address, np.array(constants, np.float32))
 
 
 class _Constant(NamedTuple):
-    """An entry of `CompiledRule.constants`."""
+    """An entry of the constants that `compile_rule` returns."""
 
     number: int
 

@@ -32,7 +32,7 @@ class RuleCache:
             from torch_tpu_embed._fused.rule import compile_rule
 
             try:
-                self._compiled = compile_rule(self._plan)
+                self._compiled = CompiledRule(*compile_rule(self._plan))
             except Untraceable as error:
                 self._compiled, self.obstacle = None, str(error)
             self._compiled_for = behaviour

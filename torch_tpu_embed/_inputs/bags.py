@@ -11,6 +11,8 @@ from torch_tpu_embed._inputs import errors
 from torch_tpu_embed._inputs.kinds import Dense, Input, Jagged, Sparse
 from torch_tpu_embed._keys.hashing import as_keys
 
+_ID_DTYPES = frozenset(map(np.dtype, [np.int64, np.int32, np.uint64]))
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -129,7 +131,7 @@ def _group_jagged(feature: Feature, value: Jagged) -> _Grouped:
 
 
 def _as_integers(feature: Feature, ids: np.ndarray) -> np.ndarray:
-    if ids.dtype in (np.int64, np.int32, np.uint64):
+    if ids.dtype in _ID_DTYPES:
         return ids
     if ids.dtype.kind not in "iu" and len(ids):
         fix = "convert them with .long(), or an array with .astype('int64'), once missing values are filled"

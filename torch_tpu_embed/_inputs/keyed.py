@@ -18,13 +18,10 @@ def is_keyed_jagged(value: object) -> bool:
     return all(hasattr(value, method) for method in ("keys", "values", "lengths", "weights_or_none"))
 
 
-def _is_jagged(value: object) -> bool:
-    return not isinstance(value, Tensor) and hasattr(value, "weights_or_none") and not hasattr(value, "keys")
-
-
 def as_ragged(value: Any) -> Any:
     """The bags of a `JaggedTensor` as a `Ragged`, and any other value as it is."""
-    return Ragged(value.values(), value.offsets()) if _is_jagged(value) else value
+    is_jagged = not isinstance(value, Tensor) and hasattr(value, "weights_or_none") and not hasattr(value, "keys")
+    return Ragged(value.values(), value.offsets()) if is_jagged else value
 
 
 def with_weights(ids: Any, weights: Any) -> tuple[Any, Any]:

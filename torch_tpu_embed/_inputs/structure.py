@@ -55,6 +55,8 @@ class Structure:
         if value is None and optional:
             return [None] * len(self.paths())
         if self.container is None:
+            if hasattr(value, "shape"):
+                return [value]
             is_pair = isinstance(value, list | tuple) and [hasattr(one, "shape") for one in value[:3]] == [True] * 2
             if isinstance(value, Mapping | list | tuple) and not (pairs and is_pair):
                 problem = self._mismatch(what, "one tensor", f"a {type(value).__name__}")

@@ -1,7 +1,7 @@
 """`Embedding` and `EmbeddingBag`: `torch.nn`'s modules on this library's tables."""
 
+import abc
 import copyreg
-import dataclasses
 import functools
 from typing import Any, TypeVar
 
@@ -20,14 +20,16 @@ from torch_tpu_embed._inputs.keyed import with_weights
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._keys.hashing import as_key
+from torch_tpu_embed._modules.other_modules import TableLink
 from torch_tpu_embed._modules.retrieval import Retrieval
 from torch_tpu_embed._modules.table_methods import TableMethods
-from torch_tpu_embed._modules.table_module import has_rule, hold_table, lock_of, table_ref, tensor_of
-from torch_tpu_embed._rules import Rule, check_rule
-from torch_tpu_embed._tables import functional, tracers
-from torch_tpu_embed._tables.collection import TableCollection, TableRef
-from torch_tpu_embed._tables.weight import Weight
-from torch_tpu_embed._torch_compat import never_compiled, not_compiled_alone
+from torch_tpu_embed._modules.table_module import follow_resize, hold_table, lock_of, table_ref
+from torch_tpu_embed._rules import SGD, Rule, check_rule
+from torch_tpu_embed._tables import creation, functional, tracers
+from torch_tpu_embed._tables.collection import TableRef
+from torch_tpu_embed._tables.lookup import Lookup
+from torch_tpu_embed._tensors.wrapper import plain
+from torch_tpu_embed._torch_compat import never_compiled, not_compiled_alone, without_subclass_overrides
 from xla_utils._shapes.tables import table_lookup
 
 Self = TypeVar("Self", bound="DropIn")
@@ -35,44 +37,34 @@ Self = TypeVar("Self", bound="DropIn")
 SUBCLASS = "drop-in for the subclass"  # A pickle names a user's class under this key.
 
 
-def unsupported_option(module: Any, rule: Rule | None, dtype: torch.dtype) -> str | None:
+def unsupported_option(module: Any, is_stored: bool, dtype: torch.dtype) -> str | None:
     """Why a module with the attributes of `torch.nn`'s cannot be a drop-in, and what to do about it."""
-    if module.max_norm is not None:
-        return f"max_norm={module.max_norm} is not supported. Normalise the output, or use a rule's clip_weight_max."
     if module.scale_grad_by_freq:
         return "scale_grad_by_freq=True is not supported. Adagrad also takes smaller steps on frequent rows."
-    if module.sparse and rule is None:
-        return "sparse=True needs an update rule. Pass an optimizer, such as torch_tpu_embed.SGD(0.1)."
-    if not dtype.is_floating_point or (rule and dtype not in TABLE_DTYPES):
+    if module.sparse and not is_stored:
+        return (
+            "sparse=True must be set when the table is made, and with keys it needs an update rule. Pass an optimizer, "
+            "such as torch_tpu_embed.SGD(0.1)."
+        )
+    if not dtype.is_floating_point or (is_stored and dtype not in TABLE_DTYPES):
         return f"dtype must be either float32 or bfloat16. Received: {dtype}"
     return None
 
 
 def make_table(
-    name: str,
-    shape: tuple[int, int],
-    values: Tensor | None,
-    like: Tensor,
-    rule: Rule | None,
-    placement: Placement,
-    keys: Keys = None,
+    name: str, weight: Tensor, rule: Rule | None, placement: Placement, *, is_sparse: bool, keys: Keys = None
 ) -> TableRef:
-    """A lone table that starts from `values`, or else from `torch.nn`'s normal.
+    """A lone table with the shape, dtype, freezing and values of `weight`. For a dense one, that is its Parameter.
 
-    `like` gives its dtype and freezing, and with no rule is the Parameter itself.
+    If `weight` is on the meta device and the table is not, a stored table starts from `torch.nn`'s normal.
     """
-    has_values = values is not None and not values.is_meta
-    initializer = values if has_values and rule else nn.init.normal_
-    dtype = like.dtype if rule else torch.float32
-    config = TableConfig(*shape, initializer, rule, "sum", name, dtype=dtype, trainable=like.requires_grad, keys=keys)
+    rule = SGD() if is_sparse else rule  # A sparse table starts with the rule that has no slots.
+    options: dict[str, Any] = {"dtype": weight.dtype if rule else torch.float32, "trainable": weight.requires_grad}
+    size, dim = weight.shape
+    config = TableConfig(size, dim, nn.init.normal_, rule, "sum", name, keys=keys, **options)
     feature = Feature(f"The input of {name!r}", 0, name, config.vocabulary_size, table_keys=keys)
-    weight = like if isinstance(like, nn.Parameter) and not rule else None
-    ref = TableRef(
-        TableCollection.create([config], Structure(None), [feature], placement, is_drop_in=True, weight=weight), 0
-    )
-    if placement.runtime.holds_values:
-        ref.table.set_initializer(nn.init.normal_)
-    return ref
+    kind = {"is_drop_in": True, "is_sparse": is_sparse}
+    return TableRef(creation.create([config], Structure(None), [feature], placement, weights=[weight], **kind), 0)
 
 
 def note_padding(module: "DropIn") -> None:
@@ -89,15 +81,37 @@ def _padding_id(padding_idx: Any, size: int, keys: Keys) -> int:
     return index + size if index < 0 else index
 
 
+class _EqualToStock(abc.ABCMeta):
+    """Makes a drop-in's class equal to `torch.nn`'s, for tools that choose modules by their exact class.
+
+    Quantization, Opacus and `type(module) == nn.Embedding` would otherwise pass a table by.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("_stock_class", cls) is other
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_stock_class", cls))
+
+    # It derives from ABCMeta only so that subclasses can be abstract. That one's caches would mix equal classes up.
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__
+
+
 class DropIn(TableMethods, Retrieval):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    sparse: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A `padding_idx` may lie past the end, since the table may be about to grow."""
         if name == "padding_idx" and value is not None and "_table" in self.__dict__:
-            table = table_ref(self).table
+            table = follow_resize(self).table
             value = _padding_id(value.item() if isinstance(value, Tensor) else value, table.shape[0], table.config.keys)
         super().__setattr__(name, value)
 
@@ -131,20 +145,19 @@ class DropIn(TableMethods, Retrieval):
         if weight is not None and tuple(weight.shape) != (size, dim):
             raise ValueError(f"Shape of weight, {list(weight.shape)}, does not match [{size}, {dim}].")
         dtype = dtype or (torch.get_default_dtype() if weight is None else weight.dtype)
-        if problem := unsupported_option(self, rule, dtype):
+        is_sparse = bool(self.sparse) and not rule and not keys
+        is_stored = is_sparse or rule is not None
+        if problem := unsupported_option(self, is_stored, dtype):
             raise ValueError(problem)
-
-        if isinstance(weight, Weight):
-            weight = weight.detach().clone()
         where = place(device_for(weight, device, **placement), **placement)
-        like = torch.empty(0, dtype=dtype, device="cpu", requires_grad=trainable)
-        if rule is None:
-            device = where.runtime.device
-            values = torch.empty(size, dim, dtype=dtype, device=device) if weight is None else weight.detach()
-            like = nn.Parameter(values.to(device, dtype), trainable)
-        hold_table(self, make_table(type(self).__name__, (size, dim), weight, like, rule, where, keys))
+        if weight is None:
+            values = torch.empty(size, dim, dtype=dtype, device="meta" if is_stored else where.runtime.device)
+        else:
+            values = plain(weight, "from_pretrained").detach().to(None if is_stored else where.runtime.device, dtype)
+        parameter = nn.Parameter(values.clone() if values.is_inference() else values, trainable)
+        hold_table(self, make_table(type(self).__name__, parameter, rule, where, is_sparse=is_sparse, keys=keys))
         note_padding(self)
-        if weight is None and rule is None:
+        if weight is None and not is_stored:
             self.reset_parameters()
         elif weight is None:
             self._fill_padding_idx_with_zero()
@@ -155,6 +168,9 @@ class DropIn(TableMethods, Retrieval):
             raise ValueError(f"embeddings must be a 2-dimensional tensor. Received: {_checks.show(embeddings)}")
         return cls(*embeddings.shape, _weight=embeddings, **keywords).requires_grad_(not freeze)
 
+    def _reads_stored_table(self) -> bool:
+        return table_ref(self).is_stored and self.weight is table_ref(self).table.parameter
+
     def reset_parameters(self) -> None:
         self._draw_again()
         self._fill_padding_idx_with_zero()
@@ -162,21 +178,24 @@ class DropIn(TableMethods, Retrieval):
     @CHANGE.method(lock_of)
     def _draw_again(self) -> None:
         has_vocabulary = table_ref(self).table.key_map is not None
-        if not tensor_of(self).is_meta:
+        if not self.weight.is_meta:
             table_ref(self).table.forget_keys()
         initializer = nn.init.zeros_ if has_vocabulary else nn.init.normal_
-        if not has_rule(self):
+        if not self._reads_stored_table():
             initializer(self.weight)
-        elif not tensor_of(self).is_meta:
+        elif not self.weight.is_meta:
             table = table_ref(self).stored_table
-            table.rows.initialize(initial_values(table.name, initializer, *table.shape))
-            table.rate.restore_steps(None)
+            # The slots of a sparse table are its optimizer's.
+            table.rows.initialize(initial_values(table.name, initializer, *table.shape), keeps_slots=table.is_sparse)
+            if not table.is_sparse:
+                table.rate.restore_steps(None)
+            table.note_write()
 
     def _fill_padding_idx_with_zero(self) -> None:
         note_padding(self)
-        if self.padding_idx is None or tensor_of(self).is_meta or table_ref(self).table.config.keys:
+        if self.padding_idx is None or self.weight.is_meta or table_ref(self).table.config.keys:
             return
-        if has_rule(self):
+        if self._reads_stored_table():
             CHANGE.run(lock_of(self), table_ref(self).stored_table.rows.zero_row, self.padding_idx)
         else:
             with torch.no_grad():
@@ -195,22 +214,27 @@ class DropIn(TableMethods, Retrieval):
             tracers.refuse(collection, "torch.jit.script")
         return self
 
-    def _reader(self, padding_id: int | None = None) -> functional.Reader:
-        ref, tensor = table_ref(self), tensor_of(self)
+    def _reader(self) -> functional.Reader:
+        weight = self.weight
+        with without_subclass_overrides():
+            collection, device, dtype = follow_resize(self).collection, weight.device, weight.dtype
+        is_stored = bool(collection.stored_tables)  # Then a tensor of another dtype may stand in for the weight.
         # Users may have set an option since the module was made.
-        if problem := unsupported_option(self, ref.table.config.optimizer, tensor.dtype):
+        if problem := unsupported_option(self, is_stored, torch.float32 if is_stored else dtype):
             raise ValueError(problem)
-        (feature,) = ref.collection.inputs.features
-        if padding_id is not None:
-            feature = dataclasses.replace(feature, padding_id=padding_id)
-        return functional.Reader(ref.collection, tensor, feature, self.training)
+        lookups, max_norm = collection.lookups, None if self.max_norm is None else (self.max_norm, self.norm_type)
+        lookup = Lookup(collection, {0: weight}, lookups, () if self.training else (0,), max_norm)
+        return functional.Reader(lookup, device, lookups.inputs.features[0])
 
     def extra_repr(self) -> str:
         ref = table_ref(self)
         rule, placement = ref.table.config.optimizer, ref.collection.placement
         shards = f", shards={placement.exchange.shards}" if rule and placement.is_distributed else ""
         keys = f", keys={ref.table.config.keys}" if ref.table.config.keys else ""
-        return super().extra_repr() + (f", optimizer={type(rule).__name__}" if rule else "") + keys + shards
+        stock, kind = super().extra_repr(), f", optimizer={type(rule).__name__}" if rule else ""
+        if ref.collection.is_sparse:
+            kind = "" if "sparse=True" in stock else ", sparse=True"
+        return stock + kind + keys + shards
 
 
 def device_for(weight: Tensor | None, device: Device, mesh: Any, **_: Any) -> Device:
@@ -220,8 +244,8 @@ def device_for(weight: Tensor | None, device: Device, mesh: Any, **_: Any) -> De
     return weight.device
 
 
-class Embedding(DropIn, nn.Embedding):
-    """`torch.nn.Embedding`, with checked ids and, given an `optimizer`, in-place row updates.
+class Embedding(DropIn, nn.Embedding, metaclass=_EqualToStock):
+    """`torch.nn.Embedding`, with checked ids and, with `sparse=True` or an `optimizer`, row updates.
 
     It maps integer ids of any shape `[...]` to their rows, `[..., embedding_dim]`. The ids may be on the host, where
     they are checked at once, or on the table's device.
@@ -230,13 +254,13 @@ class Embedding(DropIn, nn.Embedding):
         num_embeddings: The number of rows.
         embedding_dim: The width of a row.
         padding_idx: A row that starts at zero and gets no gradient.
-        max_norm: It is not supported, and must be None. `norm_type` has no effect.
+        max_norm, norm_type: Each lookup first scales its rows, in place, to at most this norm of this order.
         scale_grad_by_freq: It is not supported, and must be False.
-        sparse: It needs an `optimizer`, whose updates are sparse either way.
+        sparse: Whether the gradient holds only the rows that were looked up, for a torch optimizer to apply.
         device: Where the table lives.
-        dtype: With an `optimizer`, `torch.float32` or `torch.bfloat16`.
-        optimizer: The update rule, which an `EmbeddingOptimizer` applies. With none, the weight is an ordinary
-            Parameter with a dense gradient.
+        dtype: With `sparse` or an `optimizer`, `torch.float32` or `torch.bfloat16`.
+        optimizer: The update rule, which an `EmbeddingOptimizer` applies. With neither this nor `sparse`, the
+            weight is an ordinary Parameter with a dense gradient.
         keys: `Hashed()` or `Vocabulary()` makes every 64-bit integer a valid id. Such ids stay on the host, and
             `padding_idx` is then a key that reads zeros.
         mesh, process_group, gradient_reduction, backend: As in `TPUEmbedding`.
@@ -246,6 +270,9 @@ class Embedding(DropIn, nn.Embedding):
         >>> items(torch.tensor([[3, 14], [15, 0]])).shape
         torch.Size([2, 2, 16])
     """
+
+    _stock_class = nn.Embedding
+    Link = TableLink  # Pickles name it so.
 
     def __init__(
         self,
@@ -292,7 +319,9 @@ class Embedding(DropIn, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot read a wrapped method.
             return self._look_up(input)
-        return F.embedding(tracers.without_negatives(input), self.weight, self.padding_idx)
+        return F.embedding(
+            tracers.without_negatives(input), self.weight, self.padding_idx, self.max_norm, self.norm_type
+        )
 
     @never_compiled
     @table_lookup
@@ -302,8 +331,8 @@ class Embedding(DropIn, nn.Embedding):
         return functional.embedding(self._reader(), input, self.padding_idx, live)
 
 
-class EmbeddingBag(DropIn, nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`, on the device, with checked ids and, given an `optimizer`, in-place row updates.
+class EmbeddingBag(DropIn, nn.EmbeddingBag, metaclass=_EqualToStock):
+    """`torch.nn.EmbeddingBag`, on the device, with checked ids and, with `sparse=True` or an `optimizer`, row updates.
 
     It maps bags of ids to one vector each, `[bags, embedding_dim]`. The bags are the rows of a `[bags, n]` matrix,
     a `[ids]` vector with `[bags]` offsets, or a `Ragged`.
@@ -322,6 +351,8 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         >>> tags(torch.tensor([3, 14, 15]), offsets=torch.tensor([0, 2])).shape
         torch.Size([2, 16])
     """
+
+    _stock_class = nn.EmbeddingBag
 
     def __init__(
         self,
@@ -373,7 +404,9 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         if not torch.jit.is_scripting():
             return self._look_up(input, offsets, per_sample_weights)
         options = self.mode, False, per_sample_weights, self.include_last_offset, self.padding_idx
-        return F.embedding_bag(tracers.without_negatives(input), self.weight, offsets, None, 2.0, False, *options)
+        return F.embedding_bag(
+            tracers.without_negatives(input), self.weight, offsets, self.max_norm, self.norm_type, False, *options
+        )
 
     @never_compiled
     @table_lookup
@@ -387,8 +420,8 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
             weights = per_sample_weights.values if isinstance(per_sample_weights, Ragged) else per_sample_weights
             options = self.mode, False, weights, True, self.padding_idx
             ids = tracers.without_negatives(input.values)
-            return F.embedding_bag(ids, self.weight, input.row_splits, None, 2.0, False, *options)
-        reader = self._reader(self.padding_idx)
+            return F.embedding_bag(ids, self.weight, input.row_splits, self.max_norm, self.norm_type, False, *options)
+        reader = self._reader().with_padding(self.padding_idx)
         return functional.embedding_bag(
             reader, input, offsets, per_sample_weights, self.mode, self.include_last_offset, live
         )
@@ -405,7 +438,8 @@ def drop_in_class(stock: type) -> type[DropIn]:
         """The new class has no name to be pickled under, so the module starts as a `base` and changes its class."""
         return copyreg._reconstructor, (base, object, None), {SUBCLASS: stock, "state": self.__getstate__()}  # type: ignore[attr-defined]
 
-    return type(stock.__name__, (stock, base), {"__reduce_ex__": reduce})
+    metaclass = type(base) if issubclass(type(base), type(stock)) else type("Metaclass", (type(stock), type(base)), {})
+    return metaclass(stock.__name__, (stock, base), {"__reduce_ex__": reduce})
 
 
 def placement_keywords(mesh: Any, process_group: Any, gradient_reduction: str, backend: str) -> dict[str, Any]:

@@ -21,7 +21,8 @@ class KeyAccess:
         assert ref.table.key_map is not None
         self._key_map, self._access, self._dim = ref.table.key_map, access, ref.table.shape[1]
         self._has_no_rule = ref.table.config.optimizer is None
-        ref.collection.has_gradients()  # A table that has been zeroed lets go of its rows.
+        if ref.is_stored:
+            ref.stored_table.notice_zeroing()
         self._ranks = ref.collection.placement.exchange.ranks
         # With no rule, each rank has a copy of the whole vocabulary, and makes every rank's changes.
         self._is_copied = self._ranks.size > self._key_map.sharding.ranks.size

@@ -7,28 +7,33 @@ from torch import Tensor
 
 from torch_tpu_embed._callers import warn
 from torch_tpu_embed._core.locking import CHANGE
+from torch_tpu_embed._core.lookups import Record
+from torch_tpu_embed._core.table_gradient import TableGradient, Term
+from torch_tpu_embed._core.table_rows import TableRows
 from torch_tpu_embed._inputs.batch import Batch
-from torch_tpu_embed._tables.collection import TableCollection
-from torch_tpu_embed._tables.step import Step
+from torch_tpu_embed._tables.collection import TableCollection, TableRef
+from torch_tpu_embed._tables.lookup import Lookup, refuse_freed_gradients
+from torch_tpu_embed._tables.step import Gradients, RuleStep, begin_step
 
 MAX_QUEUE = 256
 
 
-def enqueue(collection: TableCollection, batch: Batch, tensors: Sequence[Tensor], training: bool) -> None:
+def enqueue(lookup: Lookup, batch: Batch, training: bool) -> None:
+    collection = lookup.collection
     enqueued = collection.lookups.enqueued
     if len(enqueued) >= MAX_QUEUE and not collection.inputs.unpack(batch).error:
         raise RuntimeError(f"The queue holds {MAX_QUEUE} batches, which is the limit. Call dequeue().")
-    admitting = collection.admitting(tensors) if training else ()
-    _, accepted = collection.locked(lambda: collection.accept(batch, tensors, training, admitting), admitting)
+    admitting = lookup.admitting() if training else ()
+    _, accepted = collection.locked(lambda: lookup.accept(batch, training, admitting), writes_rows=bool(admitting))
     enqueued.append((accepted, training))
 
 
-def dequeue(collection: TableCollection, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    return collection.locked(lambda: _dequeue(collection, tensors))
+def dequeue(lookup: Lookup) -> list[Tensor | None]:
+    return lookup.collection.locked(lambda: _dequeue(lookup))
 
 
-def _dequeue(collection: TableCollection, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    lookups = collection.lookups
+def _dequeue(lookup: Lookup) -> list[Tensor | None]:
+    lookups = lookup.lookups
     if not lookups.enqueued:
         raise RuntimeError("dequeue was called with nothing enqueued. Call enqueue() first.")
     accepted, training = lookups.enqueued[0]
@@ -44,15 +49,16 @@ def _dequeue(collection: TableCollection, tensors: Sequence[Tensor]) -> list[Ten
             "is dropped. Repeat it."
         )
     lookups.agree_before("dequeuing a batch of")
-    outputs, records = lookups.run(collection.stacks(tensors), accepted)
+    outputs, records = lookups.run(lookup.readable_stacks(), accepted)
     lookups.enqueued.popleft()
     if training:
         lookups.dequeued.append((records, [None if output is None else tuple(output.shape) for output in outputs]))
     return [None if output is None else output.detach().requires_grad_(training) for output in outputs]
 
 
-@CHANGE.method(lambda collection: [collection.lock])
-def apply_gradients(collection: TableCollection, gradients: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+@CHANGE.method(lambda lookup: [lookup.collection.lock])
+def apply_gradients(lookup: Lookup, gradients: Sequence[Any]) -> None:
+    collection, tensors = lookup.collection, list(lookup.weights.values())
     dequeued, features = collection.lookups.dequeued, collection.inputs.features
     _check_arguments(collection, gradients, tensors)
     if not dequeued:
@@ -63,11 +69,11 @@ def apply_gradients(collection: TableCollection, gradients: Sequence[Any], tenso
         dequeued.popleft()
         raise RuntimeError("The tables were moved after this batch was dequeued, so it is dropped. Repeat it.")
     _check_tensors(collection, gradients, shapes)
-    collection.refuse_freed(gradients)
+    refuse_freed_gradients(collection.lookups, gradients)
     if any(claim.has_lost_rows() for record in records for claim in record.claims.values()):
         dequeued.popleft()
         raise RuntimeError("Rows of this batch have gone to other keys since its lookup, so it is dropped. Repeat it.")
-    if collection.has_gradients():
+    if any(table.has_gradient for table in collection.stored_tables.values()):
         raise RuntimeError(
             "apply_gradients was called while row gradients from backward() are pending. Call the "
             "EmbeddingOptimizer's step() or zero_grad() first."
@@ -75,17 +81,23 @@ def apply_gradients(collection: TableCollection, gradients: Sequence[Any], tenso
     if missing := [one.subject for one, given, shape in zip(features, gradients, shapes) if given is None and shape]:
         warn(f"No gradient for {', '.join(missing)}; stepping with zeros.")
     collection.lookups.agree_before("applying gradients to")
-    try:
-        for record, own in zip(records, collection.gradients):
-            trainable = frozenset(m for m in record.members if own.handles[m].parameter.requires_grad)
-            if trainable:
-                own.add(record.contribution(gradients, trainable))
-        step = Step([collection])
-        dequeued.popleft()  # A refused step has left the batch to answer. An interrupted one must not.
-        step.apply()
-    finally:
-        for own in collection.gradients:
-            own.clear()
+    begin_step(collection.stored_tables.values())
+    step = RuleStep(_by_table(collection, records, gradients))
+    dequeued.popleft()  # A refused step has left the batch to answer. An interrupted one must not.
+    step.apply()
+    step.finish([collection])
+
+
+def _by_table(collection: TableCollection, records: Sequence[Record], gradients: Sequence[Any]) -> Gradients:
+    by_table: Gradients = {}
+    for record in records:
+        tables = {
+            member: TableRef(collection, record.stack.plan.tables[member]).stored_table for member in record.members
+        }
+        if trainable := frozenset(member for member, table in tables.items() if table.parameter.requires_grad):
+            terms = (Term(record.contribution(gradients, trainable)),)
+            by_table |= {tables[member]: TableGradient(TableRows(record.stack, member), terms) for member in trainable}
+    return by_table
 
 
 def _check_arguments(collection: TableCollection, gradients: Sequence[Any], tensors: Sequence[Tensor]) -> None:

@@ -17,19 +17,21 @@ from torch_tpu_embed._config import Hashed
 from torch_tpu_embed._core.capacity import Capacity
 from torch_tpu_embed._core.row_stack import RowStack
 from torch_tpu_embed._core.search import Candidates, SavedLoss, Search
-from torch_tpu_embed._core.stack import Contribution, WholeGradient
+from torch_tpu_embed._core.table_gradient import TableGradient
+from torch_tpu_embed._core.table_rows import TableRows
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._inputs import scoring
 from torch_tpu_embed._inputs.errors import check_size
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._modules.table_methods import calling_together
-from torch_tpu_embed._modules.table_module import TableModule, table_ref, tensor_of
+from torch_tpu_embed._modules.table_module import TableModule, table_ref
 from torch_tpu_embed._runtime import outside_inference_mode, without_gradients
-from torch_tpu_embed._tables.autograd import attach
+from torch_tpu_embed._tables.autograd import Need, attach
 from torch_tpu_embed._tables.collection import TableRef
-from torch_tpu_embed._tables.handle_tensor import is_handle
-from torch_tpu_embed._tables.tables import Table
+from torch_tpu_embed._tables.lookup import Lookup
+from torch_tpu_embed._tables.table import Table
 from torch_tpu_embed._tables.tracers import active_tracer
+from torch_tpu_embed._tensors.wrapper import Wrapper
 from torch_tpu_embed._torch_compat import never_compiled
 
 # On XLA, each table's lists of the rows that `top_k` may not return are padded to these sizes.
@@ -72,7 +74,7 @@ class Retrieval(TableModule):
         table, subject = ref.table, f"top_k of table {ref.table.name!r}"
         _refuse_tracers(subject)
         with calling_together(self, "searching the rows"):
-            stack = _stack_to_score(ref, tensor_of(self), queries, subject)
+            stack = _stack_to_score(ref, self.weight, queries, subject)
             count, k = queries.shape[0], _checks.integer("k", k, 1)
             check_size(max(count, 1) * k, "results", subject)
             askers, excluded = scoring.exclusions(subject, exclude, count)
@@ -123,14 +125,14 @@ class Retrieval(TableModule):
         subject = f"cross_entropy of table {ref.table.name!r}"
         _refuse_tracers(subject)
         with calling_together(self, "taking a softmax over the rows"):
-            tensor = tensor_of(self)
+            tensor = self.weight
             stack = _stack_to_score(ref, tensor, queries, subject)
             if ref.table.config.keys:
                 raise ValueError(
                     f"{subject}: with keys={ref.table.config.keys} its rows are not a fixed set of classes. Use "
                     "sampled_softmax."
                 )
-            if any(unpack_dual(one).tangent is not None for one in (queries, tensor) if not is_handle(one)):
+            if any(unpack_dual(one).tangent is not None for one in (queries, tensor)):
                 raise RuntimeError(f"{subject} has no forward-mode derivative. Use queries @ table.weight.T.")
             _checks.choice("reduction", reduction, scoring.REDUCTIONS)
             count = queries.shape[0]
@@ -145,7 +147,9 @@ class Retrieval(TableModule):
             losses, saved = search.cross_entropy(own.detach(), search.padded(targets, -1))
         if any_trains:
             writes = _torch_compat.write_count(search.scan.memory)
-            backward = functools.partial(_backward, ref, search, saved, writes, ref.collection.lookups.agreements)
+            backward = functools.partial(
+                _backward, ref, tensor, search, saved, writes, ref.collection.lookups.agreements
+            )
             (losses,) = attach(
                 [losses], [True], [own, tensor], lambda *given: ref.collection.locked(lambda: backward(*given))
             )
@@ -163,14 +167,18 @@ def _refuse_tracers(subject: str) -> None:
         )
 
 
+def _lookup(ref: TableRef, weight: Tensor) -> Lookup:
+    return Lookup(ref.collection, {ref.number: weight}, ref.collection.lookups)
+
+
 def _stack_to_score(ref: TableRef, tensor: Tensor, queries: Any, subject: str) -> RowStack:
     """The table's stack, if it can score `queries`. `tensor` is what the module holds as the table's Parameter."""
-    if type(tensor) not in (Tensor, nn.Parameter) and not is_handle(tensor):
+    if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, Wrapper):
         raise TypeError(
             f"{subject}: the weight is a {type(tensor).__name__}, whose rows this library cannot reach. Give the "
             "table a rule, and shard it with process_group."
         )
-    stack = ref.table.stack_for(tensor)
+    (stack,) = _lookup(ref, tensor).stacks()
     if not isinstance(stack, RowStack):
         raise ValueError(f"{subject}: backend='sparsecore' reads only rows that are looked up. Use backend='auto'.")
     scoring.check_vectors(subject, "queries", queries, stack.plan.dim, stack.device)
@@ -248,16 +256,17 @@ def _targets(ref: TableRef, stack: RowStack, targets: Tensor, ignore_index: Any)
 
 def _backward(
     ref: TableRef,
+    weight: Tensor,
     search: Search,
     saved: SavedLoss,
     writes: int,
     forward: int,
     gradients: Sequence[Tensor | None],
-    needs_gradient: Sequence[bool],
+    needs_gradient: Sequence[Need],
 ) -> list[Tensor | None]:
     """The gradients of the padded queries and of the table's Parameter. It scores the table a second time."""
     table, stack, (for_queries, for_table) = ref.table, search.stack, needs_gradient
-    members, error = frozenset([stack.plan.tables.index(ref.number)]), None
+    rows, error = TableRows(stack, stack.plan.tables.index(ref.number)), None
     try:
         if torch.is_grad_enabled():
             raise RuntimeError("cross_entropy does not support create_graph=True. Use queries @ table.weight.T.")
@@ -266,8 +275,8 @@ def _backward(
                 f"Table {table.name!r} has been modified in place since cross_entropy read it, or a table stacked with "
                 "it has, so the gradient may be wrong. Call backward() before step() and before any write."
             )
-        if for_table:
-            table.check_backward(stack, members)
+        if ref.is_stored and weight is table.parameter and ref.stored_table.rows.stack.store is not stack.store:
+            raise RuntimeError(f"Table {table.name!r} was moved or assigned after cross_entropy read it. Repeat that.")
     except RuntimeError as refusal:
         error = refusal
     ref.collection.lookups.agree_before(
@@ -278,6 +287,9 @@ def _backward(
         return [None, None]
     with stack.runtime.tracing():
         upstream = torch.zeros_like(saved.softmax.total) if gradients[0] is None else gradients[0]
-        of_queries, of_rows = search.gradients(saved, upstream, for_queries=bool(for_any_queries), for_table=for_table)
-    dense = None if of_rows is None else table.receive(stack, Contribution(WholeGradient(of_rows), members))
-    return [of_queries if for_queries else None, dense]
+        of_queries, of_rows = search.gradients(
+            saved, upstream, for_queries=bool(for_any_queries), for_table=bool(for_table)
+        )
+    gradient = None if of_rows is None else TableGradient.of_local_rows(rows, of_rows)
+    of_weight = None if gradient is None else _lookup(ref, weight).for_autograd(ref.number, gradient, for_table)
+    return [of_queries if for_queries else None, of_weight]

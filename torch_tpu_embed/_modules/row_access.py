@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from torch_tpu_embed._core.chosen_rows import ChosenRows
-from torch_tpu_embed._core.stack import Contribution
 from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.transfer import static_length
 from torch_tpu_embed._exchange.ranks import Ranks
-from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_ref
+from torch_tpu_embed._modules.table_module import TableModule, table_ref
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import runtime_of
-from torch_tpu_embed._tables.tables import StoredTable
+from torch_tpu_embed._tables.step import pending_gradients
+from torch_tpu_embed._tables.stored_table import StoredTable
 
 
 class RowAccess(abc.ABC):
@@ -47,7 +47,9 @@ class RowAccess(abc.ABC):
 def row_access(module: TableModule) -> RowAccess:
     ref = table_ref(module)
     ranks = ref.collection.placement.exchange.ranks
-    return _StoredRows(ref.stored_table, ranks) if has_rule(module) else _ParameterRows(module, ranks)
+    if ref.is_stored and module.weight is ref.table.parameter:
+        return _StoredRows(ref.stored_table, ranks)
+    return _ParameterRows(module, ranks)
 
 
 class _StoredRows(RowAccess):
@@ -59,22 +61,22 @@ class _StoredRows(RowAccess):
 
     def gradient(self, rows: np.ndarray) -> Tensor:
         table = self._table
-        members = frozenset([table.member] if table.parameter.requires_grad else [])
-        with table.lock.lookup_lock:
-            table.gradients.drop_zeroed()
-            own: list[Contribution] = [
-                one._replace(members=members) for one in table.gradients.ledger.contributions if one.members & members
-            ]
-            return ChosenRows(table.rows, rows).gradient(own)
+        gradient = table.gradient() if table.is_sparse else pending_gradients([table]).get(table)
+        if gradient is None:
+            return torch.zeros(len(rows), table.shape[1], dtype=torch.float32, device="cpu")
+        with table.lock.lookup_lock, table.rows.stack.runtime.tracing():
+            return gradient.read(rows)
 
     def write(self, rows: np.ndarray, values: Mapping[str, Tensor]) -> None:
         chosen = ChosenRows(self._table.rows, rows)
         with self._ranks.together():
             _refuse_repeats(chosen.own_ids, self._table.name, self._ranks)
         chosen.write(values)
+        if WEIGHT in values:
+            self._table.note_write()
 
     def drop_gradients(self, local_rows: Sequence[np.ndarray]) -> None:
-        self._table.gradients.drop_rows(self._table.rows, local_rows)
+        self._table.drop_gradient_of_rows(local_rows)
 
     def initial_slots(self, count: int) -> dict[str, Tensor]:
         return self._table.rows.initial_slots(count)
@@ -84,7 +86,7 @@ class _ParameterRows(RowAccess):
     """Each rank has a copy of the whole table, so all make every rank's writes."""
 
     def __init__(self, module: TableModule, ranks: Ranks) -> None:
-        self._weight: Tensor = module.weight  # type: ignore[assignment]
+        self._weight: Tensor = module.weight
         self._name, self._ranks = table_ref(module).table.name, ranks
         self._is_computed = module._parameters.get(WEIGHT) is not self._weight
         self._runtime = runtime_of(self._weight.device)

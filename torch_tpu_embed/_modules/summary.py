@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_tpu_embed._core.stack import Stack
 from torch_tpu_embed._core.usage import lookup_figures
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._modules.named_tables import Tables
-from torch_tpu_embed._modules.table_module import TableModule, table_modules, table_ref, tensor_of
+from torch_tpu_embed._modules.table_module import follow_resize, table_modules
 from torch_tpu_embed._tables.collection import TableCollection, TableRef
+from torch_tpu_embed._tables.lookup import Lookup
+from torch_tpu_embed._tables.weight import table_of_parameter
 from torch_tpu_embed._tensors.dtensors import local_part
 from torch_tpu_embed._torch_compat import never_compiled
 
@@ -67,17 +69,21 @@ def summary(model: nn.Module) -> Summary:
         >>> figures["bytes"], figures["ids"], figures["distinct_rows"]
         (128000, 4, 3)
     """
-    first_holders: dict[TableRef, tuple[str, TableModule]] = {}
+    first_holders: dict[TableRef, tuple[str, Tensor]] = {}
     for path, module in table_modules(model):
-        first_holders.setdefault(table_ref(module), (path, module))
+        ref = follow_resize(module)
+        first_holders.setdefault(ref, (path, ref.table.parameter if ref.is_stored else module.weight))
+    for path, parameter in model.named_parameters():
+        if bare := table_of_parameter(parameter):
+            first_holders.setdefault(bare, (path, parameter))
     short_paths = _short_paths(model)
     views = functools.cache(_CollectionView)
     stack_numbers: dict[tuple[TableCollection, int], int] = {}
     tables = {}
-    for ref, (path, module) in first_holders.items():
+    for ref, (path, weight) in first_holders.items():
         view = views(ref.collection)
         number = stack_numbers.setdefault((ref.collection, view.places[ref.number][0]), len(stack_numbers))
-        tables[short_paths.get(path, path) or ref.table.name] = _figures(module, view, number)
+        tables[short_paths.get(path, path) or ref.table.name] = _figures(ref, weight, view, number)
     return Summary(tables)
 
 
@@ -103,15 +109,14 @@ def _short_paths(model: nn.Module) -> dict[str, str]:
     return {f"{path}.{name}": path.removesuffix("tables") + name for path, tables in parents for name in tables}
 
 
-def _figures(module: TableModule, view: _CollectionView, stack_number: int) -> Figures:
-    ref = table_ref(module)
+def _figures(ref: TableRef, weight: Tensor, view: _CollectionView, stack_number: int) -> Figures:
     table, lookups, (index, member) = ref.table, ref.collection.lookups, view.places[ref.number]
-    stack = table.stack_for(tensor_of(module))
+    (stack,) = Lookup(ref.collection, {ref.number: weight}, lookups).stacks()
     start, stop = stack.plan.row_map.member_rows(member)
     figures: Figures = {
         "rows": table.shape[0],
         "dim": table.shape[1],
-        "rule": stack.plan.formula.name if stack.plan.formula else "none",
+        "rule": "sparse" if ref.collection.is_sparse else stack.plan.formula.name if stack.plan.formula else "none",
         "device": str(stack.device),
         "shards": stack.plan.row_map.shards,
         "bytes": view.stack_bytes(stack) * (stop - start) // stack.plan.row_map.rows,

@@ -16,7 +16,7 @@ from torch_tpu_embed._inputs.ragged import as_array
 from torch_tpu_embed._keys.hashing import as_key, as_keys, hashed_rows
 from torch_tpu_embed._modules.key_access import KeyAccess, refuse_shared_rows
 from torch_tpu_embed._modules.row_access import RowAccess, row_access
-from torch_tpu_embed._modules.table_module import TableModule, lock_of, table_ref, tensor_of
+from torch_tpu_embed._modules.table_module import TableModule, follow_resize, lock_of, table_ref
 from torch_tpu_embed._modules.tracker import ChangeTracker, check_can_track
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._runtime import outside_inference_mode, runtime_of
@@ -144,8 +144,8 @@ class TableMethods(TableModule):
     def track_changes(self) -> ChangeTracker:
         """An object whose `take()` returns the ids whose weights may have changed since it was made or last taken.
 
-        It sees steps, writes, loads and evictions, but no write through `.data`. An evicted key is reported, and is
-        then missing from `keys()`. Each tracker is independent. The table needs a rule, and must not be `Hashed`.
+        It sees steps, loads, evictions and every write by a torch op. An evicted key is reported, and is then missing
+        from `keys()`. Each tracker is independent. The table must have a rule or be sparse, and must not be `Hashed`.
 
         Example:
             >>> items = te.Embedding(1000, 2, optimizer=te.SGD(0.1))
@@ -163,14 +163,16 @@ class TableMethods(TableModule):
 @contextlib.contextmanager
 def calling_together(module: TableModule, verb: str) -> Iterator[None]:
     """Wraps a method's checks. If they fail on one rank, or a rank is in another call, all ranks raise."""
-    ref = table_ref(module)
+    ref = follow_resize(module)
     with ref.collection.placement.exchange.ranks.together():
         refuse_recording(ref.table)
-        if not runtime_of(tensor_of(module).device).holds_values:
+        if not runtime_of(module.weight.device).holds_values:
             raise RuntimeError(f"Table {ref.table.name!r} is on the meta device. Call to_empty(device=...) first.")
         yield
     ref.collection.lookups.raise_device_errors()
     ref.collection.lookups.agree_before(f"{verb} of {ref.table.name!r} in")
+    if ref.is_stored:
+        ref.stored_table.land_writes()
 
 
 def host_ids(ids: Any, subject: str) -> np.ndarray:

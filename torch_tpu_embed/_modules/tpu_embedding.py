@@ -14,10 +14,11 @@ from torch_tpu_embed._inputs.batch import Batch, Inputs
 from torch_tpu_embed._inputs.errors import check_size
 from torch_tpu_embed._inputs.structure import Structure
 from torch_tpu_embed._modules import named_tables, queue
-from torch_tpu_embed._modules.table_module import table_ref, tensor_of
+from torch_tpu_embed._modules.table_module import table_ref
 from torch_tpu_embed._rules import Rule, check_rule
-from torch_tpu_embed._tables import tracers
+from torch_tpu_embed._tables import creation, tracers
 from torch_tpu_embed._tables.collection import TableCollection
+from torch_tpu_embed._tables.lookup import Lookup
 from torch_tpu_embed._torch_compat import never_compiled
 
 
@@ -82,7 +83,7 @@ class TPUEmbedding(nn.Module):
         structure = Structure(feature_config)
         tables, features = _resolve(structure.flatten(feature_config, "configs"), structure.paths(), optimizer)
         placement = place(device, mesh, process_group, gradient_reduction, backend)
-        self.tables = named_tables.Tables(TableCollection.create(tables, structure, features, placement))
+        self.tables = named_tables.Tables(creation.create(tables, structure, features, placement))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Older pickles have a second reference to the tables under each of these names.
@@ -113,8 +114,7 @@ class TPUEmbedding(nn.Module):
         """
         collection = collection_of(self)
         tracers.needs_stock_lookup(collection, features, weights)  # There is none, so it raises under a tracer.
-        in_training = [self.training and table.training for table in self.tables._modules.values()]
-        outputs = collection.lookup(self._batch(features, weights), self._tensors(), in_training)
+        outputs = self._lookup().of_batch(self._batch(features, weights))
         return collection.inputs.structure.unflatten(outputs)
 
     def build(self, batch_size: int, *, max_ids_per_sample: int | None = None) -> None:
@@ -124,26 +124,26 @@ class TPUEmbedding(nn.Module):
         collection = collection_of(self)
         counts = [feature.max_sequence_length or most or 1 for feature in collection.inputs.features]
         check_size(batch_size * sum(counts), "ids", "build")
-        collection.lookups.reserve(collection.stacks(self._tensors()), batch_size, counts)
+        collection.lookups.reserve(self._lookup().stacks(), batch_size, counts)
 
     @never_compiled
     def enqueue(self, features: Any, weights: Any = None, training: bool = True) -> None:
         """Checks a batch and queues it. A training batch must later get `apply_gradients`."""
         _checks.boolean("training", training)
-        queue.enqueue(collection_of(self), self._batch(features, weights), self._tensors(), training)
+        queue.enqueue(self._lookup(), self._batch(features, weights), training)
 
     @never_compiled
     def dequeue(self) -> Any:
         """The activations of the oldest queued batch: leaves, which require grad if it is for training."""
         collection = collection_of(self)
-        return collection.inputs.structure.unflatten(queue.dequeue(collection, self._tensors()))
+        return collection.inputs.structure.unflatten(queue.dequeue(self._lookup()))
 
     @never_compiled
     def apply_gradients(self, gradients: Any) -> None:
         """Updates the rows of the oldest dequeued training batch. A gradient of None stands for zeros."""
         collection = collection_of(self)
         leaves = collection.inputs.structure.flatten(gradients, "gradients", exact=True)
-        queue.apply_gradients(collection, leaves, self._tensors())
+        queue.apply_gradients(self._lookup(), leaves)
 
     def slots(self, table_name: str) -> dict[str, Tensor]:
         """A table's optimizer state, by slot name."""
@@ -155,8 +155,10 @@ class TPUEmbedding(nn.Module):
         names = [path or one.key for path, one in zip(collection.inputs.structure.paths(), collection.inputs.features)]
         return dict(zip(names, collection.lookups.dropped))
 
-    def _tensors(self) -> list[Tensor]:
-        return [tensor_of(table) for table in self.tables._modules.values()]
+    def _lookup(self) -> Lookup:
+        collection, tables = collection_of(self), self.tables._modules.values()
+        evaluating = [number for number, table in enumerate(tables) if not (self.training and table.training)]
+        return Lookup(collection, {n: table.weight for n, table in enumerate(tables)}, collection.lookups, evaluating)
 
     def _batch(self, features: Any, weights: Any) -> Batch:
         if not isinstance(features, Batch):

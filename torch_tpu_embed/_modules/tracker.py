@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_tpu_embed._config import Hashed
 from torch_tpu_embed._core.changes import IdSet, Watcher, ascending
 from torch_tpu_embed._core.locking import COPY
-from torch_tpu_embed._modules.table_module import TableModule, has_rule, table_ref
+from torch_tpu_embed._modules.table_module import TableModule, table_ref
 from torch_tpu_embed._torch_compat import never_compiled, not_compiled_alone
 
 
@@ -45,6 +45,7 @@ class ChangeTracker:
                 "that one's rows, and call track_changes() again."
             )
         ref.collection.lookups.agree_before(f"taking the changes of {table.name!r} in")
+        table.land_writes()
         table.rows.stack.changes.catch_up(self._rows)
         ids = self._rows.ascending()
         if table.key_map is not None:  # A row that has since lost its key was reported with that key.
@@ -62,10 +63,10 @@ class ChangeTracker:
 
 def check_can_track(module: TableModule) -> None:
     table = table_ref(module).table
-    if not has_rule(module):
+    if not table_ref(module).is_stored:
         raise ValueError(
-            f"Table {table.name!r} has no rule, so a torch optimizer steps it out of this library's sight. Give it an "
-            "optimizer, such as torch_tpu_embed.SGD(0.1), to track its changes."
+            f"Table {table.name!r} has no rule, so a torch optimizer steps it out of this library's sight. Give it "
+            "sparse=True, or an optimizer such as torch_tpu_embed.SGD(0.1), to track its changes."
         )
     if isinstance(table.config.keys, Hashed):
         raise ValueError(

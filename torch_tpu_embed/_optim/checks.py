@@ -5,15 +5,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
-from torch_tpu_embed._rules import Rule
-from torch_tpu_embed._tables.handle import Handle
-from torch_tpu_embed._tables.handle_tensor import is_handle
-from torch_tpu_embed._tables.notices import Notices
-from torch_tpu_embed._tables.tables import StoredTable
+from torch_tpu_embed._callers import Notices
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.weight import table_of_parameter
 
 # Options of torch's optimizers that users and schedulers set in every group.
 _DENSE_OPTIONS = frozenset(["weight_decay", "momentum", "betas", "eps", "maximize", "lr_decay"])
@@ -24,27 +23,29 @@ class OptimizerChecks:
 
     def __init__(self, tables: Sequence[StoredTable], dense: Optimizer | None, module: nn.Module | None) -> None:
         """`module` is None in a copy of the optimizer."""
-        self._tables, self._dense, self._notices = tables, dense, Notices(table.rate.group for table in tables)
+        self._tables, self._dense, self._notices = tables, dense, Notices()
         self._module = None if module is None else weakref.ref(module)
-        self._last_handle: Tensor | None = None
+        self.is_stepping = False  # whether the EmbeddingOptimizer is stepping the dense one
+        self._last_device: torch.device | None = None
         self._last_rates: tuple[list[Any], list[Any]] | None = None  # the tables', and the dense groups'
         self._rates_have_changed = False
-        for table in tables:
-            table.handle.notices = self._notices
         # A trainer's wrapper may have skipped the set-up of hooks, and then has none of an optimizer's attributes.
         if dense is not None and "param_groups" in vars(dense):
-            handles = [weakref.ref(table.handle) for table in tables]
-            dense.register_step_post_hook(functools.partial(_warn_if_tables_wait, handles))
+            dense.register_step_post_hook(functools.partial(_warn_if_tables_wait, weakref.ref(self)))
 
     def check(self) -> None:
         for table in self._tables:
-            table.handle.unstepped = 0
+            table.unstepped = 0
             self._check_options(table)
         if self._dense is not None:
             self._check_move(self._dense)
             self._check_schedule(self._dense)
             self._check_own_groups(self._dense)
             self._check_state(self._dense)
+
+    def note_dense_step(self) -> None:
+        if not self.is_stepping and (table := next((one for one in self._tables if one.has_gradient), None)):
+            table.warn_unstepped("The dense optimizer was stepped by itself")
 
     def warn_of_groups(self) -> None:
         self._notices.warn(
@@ -61,11 +62,12 @@ class OptimizerChecks:
         )
 
     def _check_options(self, table: StoredTable) -> None:
-        if not table.rate.group["params"]:
+        if not table.rate.group.get("params", True):
             self.warn_of_groups()
         for option in _DENSE_OPTIONS.intersection(table.rate.group):
-            own = _rule_of(table).weight_decay_factor if option == "weight_decay" else None
-            if ((value := table.rate.group[option]) or None) != (own or None):
+            if ((value := table.rate.group[option]) or 0) != (
+                table.rate.weight_decay if option == "weight_decay" else 0
+            ):
                 self._notices.warn(
                     "group options",
                     f"The group of table {table.name!r} was given {option}={_checks.show(value)}, but a table reads "
@@ -73,17 +75,17 @@ class OptimizerChecks:
                 )
 
     def _check_move(self, dense: Optimizer) -> None:
-        """A move to another kind of device replaces every Parameter, the handles too."""
-        handle, module = self._tables[0].parameter, None if self._module is None else self._module()
-        if handle is self._last_handle or module is None:
+        """A move to another kind of device replaces every Parameter but those of stored tables."""
+        device, module = self._tables[0].rows.stack.device, None if self._module is None else self._module()
+        if device == self._last_device or module is None:
             return
         held = {id(p): p for group in dense.param_groups for p in group["params"]}
         own = {name: p for name, p in module.named_parameters() if held.pop(id(p), None) is None}
-        strangers = {(p.shape, p.device) for p in held.values() if p.numel()}
+        unknown = {(p.shape, p.device) for p in held.values()}
         left_behind = [
             name
             for name, p in own.items()
-            if p.requires_grad and any(shape == p.shape and device != p.device for shape, device in strangers)
+            if p.requires_grad and any(shape == p.shape and other != p.device for shape, other in unknown)
         ]
         if left_behind:
             self._notices.warn(
@@ -91,7 +93,7 @@ class OptimizerChecks:
                 f"The dense optimizer was made before the model moved, which replaced its Parameters, so the tables "
                 f"train but {_checks.show(left_behind)} do not. Make the optimizers after .to(device).",
             )
-        self._last_handle = handle
+        self._last_device = device
 
     def _check_schedule(self, dense: Optimizer) -> None:
         """Most schedulers leave "initial_lr" in each group. Others, and loops, show only by changing a rate."""
@@ -104,7 +106,7 @@ class OptimizerChecks:
         self._rates_have_changed = last[0] != rates[0]
         changed = [group for group, old, new in zip(groups, last[1], rates[1]) if old != new]
         if any("initial_lr" in group for group in groups) or (
-            not self._rates_have_changed and any(is_handle(p) for group in changed for p in group["params"])
+            not self._rates_have_changed and any(_has_rule(p) for group in changed for p in group["params"])
         ):
             self._notices.warn(
                 "schedule",
@@ -114,16 +116,17 @@ class OptimizerChecks:
             )
 
     def _check_own_groups(self, dense: Optimizer) -> None:
-        """A group that holds nothing but handles was made for their tables."""
+        """A group that holds nothing but tables with a rule was made for them."""
         for group in dense.param_groups:
-            if group["params"] and all(map(is_handle, group["params"])):
+            if group["params"] and all(map(_has_rule, group["params"])):
                 held = set(map(id, group["params"]))
                 for table in self._tables:
                     if id(table.parameter) in held:
                         self._check_own_group(table, group)
 
     def _check_own_group(self, table: StoredTable, group: dict[str, Any]) -> None:
-        rule = _rule_of(table)
+        rule = table.config.optimizer
+        assert rule is not None
         given = _number(group.get("initial_lr", group.get("lr")))
         if given not in (None, rule.learning_rate, _number(table.rate.group["lr"])):
             ignored, fix = f"lr={given}", f"{type(rule).__name__}({given})"
@@ -149,18 +152,16 @@ class OptimizerChecks:
                 )
 
 
-def _rule_of(table: StoredTable) -> Rule:
-    assert table.config.optimizer is not None
-    return table.config.optimizer
-
-
 def _number(rate: Any) -> float | None:
     """A rate that is a tensor is not read, since that could run a graph."""
     return None if isinstance(rate, Tensor) else rate
 
 
-def _warn_if_tables_wait(handles: Sequence["weakref.ref[Handle]"], *_: Any) -> None:
-    """The dense optimizer has stepped. An `EmbeddingOptimizer` hides the handles' gradients while it steps that."""
-    for reference in handles:
-        if (handle := reference()) is not None and handle.is_marked and handle.shows_gradient:
-            handle.warn_unstepped("The dense optimizer was stepped by itself")
+def _has_rule(parameter: Tensor) -> bool:
+    ref = table_of_parameter(parameter)
+    return ref is not None and not ref.collection.is_sparse
+
+
+def _warn_if_tables_wait(reference: "weakref.ref[OptimizerChecks]", *_: Any) -> None:
+    if (checks := reference()) is not None:
+        checks.note_dense_step()

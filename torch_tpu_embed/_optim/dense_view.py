@@ -1,8 +1,8 @@
 """How an `EmbeddingOptimizer` shows its dense optimizer's groups and state.
 
-An optimizer over `model.parameters()` holds the tables' handles too. torch allows a Parameter in only one group, and
+An optimizer over `model.parameters()` holds the tables too. torch allows a Parameter in only one group, and
 tools that walk the groups rely on that: they would clip a table twice, or lose its state. So these views leave the
-handles to the tables' own groups, and pass every change on to the dense optimizer, which stays as the user made it.
+tables to their own groups, and pass every change on to the dense optimizer, which stays as the user made it.
 """
 
 import functools
@@ -54,21 +54,21 @@ class _View(MutableMapping[Any, Any]):
 
 
 class _Group(_View):
-    def __init__(self, group: dict[str, Any], handles: Container[int]) -> None:
+    def __init__(self, group: dict[str, Any], tables: Container[int]) -> None:
         super().__init__(group)
-        self._handles = handles
+        self._tables = tables
 
     def __getitem__(self, key: str) -> Any:
         value = self._entries[key]
         if key != "params":
             return value
-        return WatchedList([p for p in value if id(p) not in self._handles], functools.partial(self.__setitem__, key))
+        return WatchedList([p for p in value if id(p) not in self._tables], functools.partial(self.__setitem__, key))
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "params":  # The handles keep their places, by which the dense optimizer's own state is numbered.
-            value = [p for p in value if id(p) not in self._handles]
+        if key == "params":  # The tables keep their places, by which the dense optimizer's own state is numbered.
+            value = [p for p in value if id(p) not in self._tables]
             for index, parameter in enumerate(self._entries[key]):
-                if id(parameter) in self._handles:
+                if id(parameter) in self._tables:
                     value.insert(index, parameter)
         self._entries[key] = value
 
@@ -97,33 +97,33 @@ class WatchedList(list[Any]):
         return list, (list(self),)
 
 
-def without_handles(group: dict[str, Any], handles: Container[int]) -> Any:
-    """A dense group as it is, or a view of it if it holds a Parameter whose identity is in `handles`."""
-    return _Group(group, handles) if any(id(parameter) in handles for parameter in group["params"]) else group
+def without_tables(group: dict[str, Any], tables: Container[int]) -> Any:
+    """A dense group as it is, or a view of it if it holds a Parameter whose identity is in `tables`."""
+    return _Group(group, tables) if any(id(parameter) in tables for parameter in group["params"]) else group
 
 
 class State(_View):
     """The dense optimizer's state. It lists no table's, since reading one can gather it, but gives it when asked."""
 
     def __init__(
-        self, dense: dict[Tensor, Any], by_handle: Mapping[int, Mapping[str, Any]], on_removal: Callable[[], None]
+        self, dense: dict[Tensor, Any], by_parameter: Mapping[int, Mapping[str, Any]], on_removal: Callable[[], None]
     ) -> None:
         """`on_removal` is called at an attempt to remove a table's slots."""
         super().__init__(dense)
-        self._by_handle, self._on_removal = by_handle, on_removal
+        self._by_parameter, self._on_removal = by_parameter, on_removal
 
     def __delitem__(self, parameter: Tensor) -> None:
-        if self._by_handle.get(id(parameter)):
+        if self._by_parameter.get(id(parameter)):
             self._on_removal()
         super().__delitem__(parameter)
 
     def clear(self) -> None:
-        if any(self._by_handle.values()):
+        if any(self._by_parameter.values()):
             self._on_removal()
         self._entries.clear()
 
     def __getitem__(self, parameter: Tensor) -> Any:
-        own, table = self._entries[parameter], self._by_handle.get(id(parameter))
+        own, table = self._entries[parameter], self._by_parameter.get(id(parameter))
         if table is None:
             return own
         return ChainMap(own.maps[0] if isinstance(own, ChainMap) else own, table)  # type: ignore[arg-type]

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.locking import ALL_BUT_SAVE, COPY, LOOKUP, allowing
+from torch_tpu_embed._core.locking import ALL_BUT_SAVE, COPY, LOOKUP, WRITE, allowing
 from torch_tpu_embed._tables.key_state import KEYS, LAST_SEEN, SlotLoad, slot_keys
-from torch_tpu_embed._tables.tables import StoredTable
+from torch_tpu_embed._tables.stored_table import StoredTable
 
 STEP = "step"  # torch's name for the count of steps
 
@@ -59,7 +59,7 @@ def save_state(tables: Sequence[StoredTable], dense: Optimizer | None) -> dict[s
     state = {number: _saved_slots(table) | _count_of(table) for number, table in enumerate(tables)}
     groups = [_saved_group(table, number) for number, table in enumerate(tables)]
     if dense:
-        saved, numbers = allowing([COPY, LOOKUP], dense.state_dict), itertools.count(len(tables))
+        saved, numbers = allowing([COPY, LOOKUP, WRITE], dense.state_dict), itertools.count(len(tables))
         for group, shown in zip(saved["param_groups"], _shown(tables, dense)):
             renumbered = {key: next(numbers) for key in itertools.compress(group["params"], shown)}
             # torch.distributed.checkpoint wants an entry for every parameter, once any has one.
@@ -69,9 +69,9 @@ def save_state(tables: Sequence[StoredTable], dense: Optimizer | None) -> dict[s
 
 
 def _shown(tables: Sequence[StoredTable], dense: Optimizer) -> list[list[bool]]:
-    """For each parameter of each dense group, whether it is not a table's handle."""
-    handles = {id(table.parameter) for table in tables}
-    return [[id(parameter) not in handles for parameter in group["params"]] for group in dense.param_groups]
+    """For each parameter of each dense group, whether it is not one of the tables."""
+    own = {id(table.parameter) for table in tables}
+    return [[id(parameter) not in own for parameter in group["params"]] for group in dense.param_groups]
 
 
 def _saved_group(table: StoredTable, number: int) -> Group:
@@ -153,12 +153,12 @@ def _checked_state(
 
 
 def _dense_state(groups: Sequence[Group], state: Mapping[Any, Any], all_shown: Sequence[list[bool]]) -> dict[str, Any]:
-    """The dense optimizer's own state dict, which has a place for each handle that it holds."""
+    """The dense optimizer's own state dict, which has a place for each table that it holds."""
     numbers, own_groups = itertools.count(), []
     own_state: dict[int, Any] = {}
     for group, shown in zip(groups, all_shown):
         keys = list(group["params"])
-        if len(keys) == sum(shown):  # Older state dicts have the handles' places already.
+        if len(keys) == sum(shown):  # Older state dicts have the tables' places already.
             remaining = iter(keys)
             keys = [next(remaining) if is_shown else None for is_shown in shown]
         own_groups.append({**group, "params": [next(numbers) for _ in keys]})

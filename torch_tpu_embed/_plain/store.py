@@ -140,6 +140,7 @@ def _put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
         return
     # index_copy_ moves one element at a time, so it gets the widest elements that the rows divide into.
     rows = rows.to(table.dtype).contiguous()
-    divides = table.shape[1] * table.itemsize % 8 == 0 and rows.storage_offset() * rows.itemsize % 8 == 0
+    starts = (rows.storage_offset() * rows.itemsize, table.storage_offset() * table.itemsize)
+    divides = table.is_contiguous() and not any(size % 8 for size in (table.shape[1] * table.itemsize, *starts))
     wide = torch.int64 if divides else table.dtype
     table.view(wide).index_copy_(0, index, rows.view(wide))

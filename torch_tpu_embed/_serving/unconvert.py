@@ -18,9 +18,10 @@ from torch_tpu_embed._core.store import refuse_freed
 from torch_tpu_embed._core.vocabulary.key_map import KeyMap
 from torch_tpu_embed._core.vocabulary.state import export
 from torch_tpu_embed._modules import drop_ins
+from torch_tpu_embed._modules.other_modules import TableLink
 from torch_tpu_embed._modules.row_access import row_access
 from torch_tpu_embed._modules.table_methods import calling_together
-from torch_tpu_embed._modules.table_module import TableModule, has_rule, locks_of, table_modules, table_ref, tensor_of
+from torch_tpu_embed._modules.table_module import TableModule, follow_resize, locks_of, table_modules, table_ref
 from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding, collection_of
 from torch_tpu_embed._modules.wrappers import wrapped_child_name
 from torch_tpu_embed._rules import WEIGHT
@@ -35,7 +36,8 @@ from torch_tpu_embed._serving.modules import (
     served_class,
 )
 from torch_tpu_embed._serving.table import ServedTable
-from torch_tpu_embed._tables.handle import HANDLE
+from torch_tpu_embed._tables.table import OWN_WEIGHT
+from torch_tpu_embed._tables.weight import table_of_parameter
 
 # For each of this library's modules, `torch.nn`'s like module if there is one, and the served one.
 _REPLACEMENTS: dict[Any, tuple[Any, Any]] = {
@@ -83,7 +85,10 @@ def _library_class(module: nn.Module) -> Any:
 
 
 def _check(name: str, module: nn.Module) -> None:
-    if (kind := _library_class(module)) and (type(module).forward is not kind.forward or "forward" in vars(module)):
+    kind = _library_class(module)
+    # The copy keeps the methods of a subclass of `torch.nn`'s module, but not those of a subclass of this library's.
+    has_forward = [one for one in type(module).__mro__ if kind and issubclass(one, kind) and "forward" in vars(one)]
+    if kind and (has_forward[0] is not kind or "forward" in vars(module)):
         raise TypeError(
             f"{name!r} has a forward of its own in place of {kind.__name__}'s, which the copy would lose. Put that "
             "code in a module that holds the table."
@@ -110,6 +115,8 @@ class _Copier:
         # A pending step runs as its usual graph.
         sync_devices_of(itertools.chain(self._model.parameters(), self._model.buffers()))
         modules = list(self._model.modules())
+        links = [one for module in modules for one in _torch_compat.state_dict_hooks(module).values()]
+        self._memo.update({id(link): None for link in links if isinstance(link, TableLink)})
         for module in modules:
             if id(module) not in self._memo:
                 self._replace(module)
@@ -123,7 +130,11 @@ class _Copier:
             new.__setstate__(copy.deepcopy(state, self._memo))
             for name, value in added.items():
                 setattr(new, name, value)
-        return copy.deepcopy(self._model, self._memo)
+        result = copy.deepcopy(self._model, self._memo)
+        for hooks in map(_torch_compat.state_dict_hooks, result.modules()):
+            for number in [number for number, hook in hooks.items() if hook is None]:
+                del hooks[number]
+        return result
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._memo:
@@ -143,6 +154,7 @@ class _Copier:
             features = [dict(vars(feature)) for feature in inputs.features]
             self._stand_in(module, ServedFeatures, skeleton=inputs.structure.skeleton(), features=features)
         elif isinstance(module, drop_ins.DropIn):
+            follow_resize(module)
             self._replace_drop_in(module)
         elif isinstance(module, TableModule):  # one of `embedding.tables`, which the model holds by itself
             self._memo[id(module)] = self._served_table(module)
@@ -154,10 +166,15 @@ class _Copier:
         subclasses: list[Any] = [
             kind for kind in own_class.__mro__ if issubclass(kind, stock) and not issubclass(kind, TableModule)
         ]
-        tensor = tensor_of(module)
+        tensor = module.weight
         if self._dtype in (None, tensor.dtype) and not table_ref(module).table.config.keys:
             self._stand_in(module, subclasses[0], weight=self._parameter(module, tensor))
             return
+        if subclasses[0].forward is not stock.forward:
+            raise TypeError(
+                f"{subclasses[0].__name__} has a forward of its own, which may read its weight, so it cannot be stored "
+                f"as {self._dtype}. Leave dtype out, or put that code in a module that holds the table."
+            )
         if subclasses[0] is not stock:
             served = served_class(served, subclasses[0])
         (feature,) = table_ref(module).collection.inputs.features
@@ -166,9 +183,11 @@ class _Copier:
     def _stand_in(self, module: nn.Module, kind: type[nn.Module], **added: Any) -> None:
         """Notes a module of class `kind`, which will get the attributes and hooks of `module`, and `added`."""
         state = {
-            name: value for name, value in nn.Module.__getstate__(module).items() if name not in ("_table", WEIGHT)
+            name: value
+            for name, value in nn.Module.__getstate__(module).items()
+            if name not in ("_table", OWN_WEIGHT, WEIGHT)
         }
-        state["_parameters"] = {name: one for name, one in module._parameters.items() if name not in (HANDLE, WEIGHT)}
+        state["_parameters"] = {name: one for name, one in module._parameters.items() if name != WEIGHT}
         if parametrize.is_parametrized(module, WEIGHT):  # The copy has the weight that was computed.
             state["_modules"] = {name: one for name, one in module._modules.items() if name != "parametrizations"}
         new = self._memo[id(module)] = object.__new__(kind)
@@ -177,26 +196,30 @@ class _Copier:
     # Tables
 
     def _parameter(self, module: TableModule, tensor: Tensor) -> Tensor:
-        if not has_rule(module):  # It stays tied to any other module that holds it.
+        """It stays tied to any other module that holds it."""
+        if not table_of_parameter(tensor):
             table_ref(module).collection.lookups.raise_device_errors()
             if isinstance(tensor, nn.Parameter):
                 return self._on_host(tensor)
             return nn.Parameter(tensor.detach().to("cpu", copy=True), tensor.requires_grad)
-        if id(tensor) not in self._tables:
+        if id(tensor) not in self._memo:
             weight = storage.allocate(*table_ref(module).table.shape, tensor.dtype)
             for rows, values in _blocks(module):
                 weight[rows.start : rows.stop] = values
-            self._tables[id(tensor)] = nn.Parameter(weight, tensor.requires_grad)
-        return self._tables[id(tensor)]
+            self._memo[id(tensor)] = nn.Parameter(weight, tensor.requires_grad)
+        return self._memo[id(tensor)]
 
     def _served_table(self, module: TableModule) -> ServedTable:
-        table, tensor = table_ref(module).table, tensor_of(module)
-        identity = id(tensor if isinstance(tensor, nn.Parameter) else module)
+        table, tensor = table_ref(module).table, module.weight
+        max_norm = getattr(module, "max_norm", None)  # Lookups would scale each row before they read it.
+        identity = id(tensor if isinstance(tensor, nn.Parameter) and max_norm is None else module)
         if identity not in self._tables:
             (size, dim), dtype = table.shape, self._dtype or tensor.dtype
             stored = storage.allocate(size + 1, dim, dtype)
             index = None if table.key_map is None else _key_index(table.key_map)
             for rows, values in _blocks(module):
+                if max_norm is not None:
+                    values = values.renorm(module.norm_type, 0, max_norm)
                 name_row = functools.partial(_name_row, table.config.keys, index, rows)
                 stored[rows.start : rows.stop] = storage.encode(values, dtype, table.name, name_row)
             self._tables[identity] = ServedTable(table.config, stored, tensor.dtype, index)

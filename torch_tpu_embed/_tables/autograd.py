@@ -1,5 +1,6 @@
 """Connects outputs that were computed outside autograd to the Parameters of their tables."""
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,17 @@ from torch import Tensor
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._callers import warn
 
-# It takes the outputs' gradients and, for each Parameter, whether it needs one. It returns the Parameters'.
-Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
+
+class Need(enum.IntEnum):
+    """What the running backward does with the gradient of a tensor."""
+
+    NOTHING = 0
+    RETURNED = 1  # by `torch.autograd.grad`
+    ACCUMULATED = 2
+
+
+# It takes the outputs' gradients and what is needed of each Parameter's. It returns the Parameters'.
+Backward = Callable[[Sequence[Tensor | None], Sequence[Need]], Sequence[Tensor | None]]
 
 
 class _Attach(torch.autograd.Function):
@@ -27,31 +37,27 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     @_torch_compat.never_compiled
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, None, *ctx.run(gradients, [_needs_gradient(node) for node, _ in ctx.next_functions])
+        with _torch_compat.without_subclass_overrides():
+            needs = [_need(node) for node, _ in ctx.next_functions]
+        return None, None, None, *ctx.run(gradients, needs)
 
 
-def _needs_gradient(node: Any) -> bool:
-    if node is None:
-        return False
-    leaf = getattr(node, "variable", None)
+def _need(node: Any) -> Need:
     try:
-        # As in torch, a leaf that was frozen after the forward gets nothing.
-        return _torch_compat.backward_will_reach(node) and (leaf is None or leaf.requires_grad)
+        if node is None or not _torch_compat.backward_will_reach(node):
+            return Need.NOTHING
     except RuntimeError:  # The leaf is an input of torch.autograd.grad.
-        if node.variable.numel():
-            return True
-        raise RuntimeError(
-            "torch.autograd.grad cannot return the row gradients of a table with a rule. Use backward(), or "
-            "leave the parameters with numel() == 0 out of its inputs."
-        ) from None
+        return Need.RETURNED
+    leaf = getattr(node, "variable", None)  # As in torch, one that was frozen after the forward gets nothing.
+    return Need.ACCUMULATED if leaf is None or leaf.requires_grad else Need.NOTHING
 
 
 def attach(outputs: list[Tensor], trains: list[bool], parameters: Sequence[Tensor], backward: Backward) -> list[Tensor]:
     """Makes the outputs that `trains` marks differentiable."""
     if not torch.is_grad_enabled() or not any(trains):
         return outputs
-    if not (parameter := parameters[0]).is_cpu:
-        _warn_if_unknown_to_autograd(parameter.device)
+    if not (output := outputs[trains.index(True)]).is_cpu:
+        _warn_if_unknown_to_autograd(output.device)
     return list(_Attach.apply(outputs, trains, backward, *parameters))
 
 
@@ -70,9 +76,9 @@ def _warn_if_unknown_to_autograd(device: torch.device) -> None:
             )
 
 
-def guard(parameter: Tensor, hook: Callable[[Tensor | None], None]) -> None:
-    """Registers a gradient hook that also holds if the parameter is unfrozen later."""
+def register_lasting_hook(parameter: Tensor, hook: Callable[[Any], Any]) -> Any:
+    """Registers a gradient hook that also holds if the parameter is unfrozen later. It returns the hook's handle."""
     trainable = parameter.requires_grad
-    with _torch_compat.inference_mode(parameter.is_inference()):  # A copy from that mode changes only in it.
-        parameter.requires_grad_(True).register_hook(torch.utils.hooks.unserializable_hook(hook))
-        parameter.requires_grad_(trainable)
+    handle = parameter.requires_grad_(True).register_hook(torch.utils.hooks.unserializable_hook(hook))
+    parameter.requires_grad_(trainable)
+    return handle

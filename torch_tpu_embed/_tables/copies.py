@@ -1,4 +1,4 @@
-"""`Copies`: notices a write to a copy of a table, which in torch would have reached the table."""
+"""`Copies`: passes a write to a copy of a table on to the table, since in torch a state dict shares its memory."""
 
 import threading
 import weakref
@@ -6,104 +6,105 @@ from collections.abc import Container
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from torch_tpu_embed import _torch_compat
-from torch_tpu_embed._tables.handle import Handle
-from torch_tpu_embed._tables.notices import is_inside
+from torch_tpu_embed._core.table_rows import TableRows
 
-_MAX_WATCHED = 16
+Moment = tuple[object, int]
 
 
-class _Watched:
-    """A copy that was given out. Its memory is freed as soon as the caller lets go of it.
+def _moment(rows: TableRows) -> Moment:
+    """A value that changes with every write to the table."""
+    changes = rows.stack.changes
+    return weakref.ref(changes), changes.write_counts[rows.member]
 
-    torch counts most writes, and that count is cheap to read. Those through `.data` or NumPy show only in a digest of
-    the memory, which is compared at the table's next lookup and when the caller lets go.
-    """
 
-    def __init__(self, field: str, memory: np.ndarray, loan: np.ndarray, tensor: Tensor) -> None:
-        """`tensor` holds `loan`, which is a view of `memory`."""
-        self.field, self._counter = field, _torch_compat.write_counter(tensor)
-        self._memory: np.ndarray | None = memory
-        self.forgive()
-        weakref.finalize(loan, self._release).atexit = False
+class _Copy:
+    """One field that was given out. Its memory is freed when the caller lets go of it, unless it has been written."""
 
-    @property
-    def is_held(self) -> bool:
-        return self._memory is not None
+    def __init__(self, field: str, memory: np.ndarray, tensor: Tensor, moment: Moment | None) -> None:
+        """`moment` is when the table had these values, or None if they can never be written back."""
+        self.field, self.moment, self.dtype = field, moment, tensor.dtype
+        self.memory: np.ndarray | None = memory
+        self._counter, self._is_held = _torch_compat.write_counter(tensor), True
+        self.forget_writes()
 
     @property
-    def was_written(self) -> bool:
-        return self._has_changed or _torch_compat.write_count(self._counter) != self._writes
+    def is_written(self) -> bool:
+        return _torch_compat.write_count(self._counter) != self._writes
 
-    def forgive(self) -> None:
-        self._writes, self._digest = _torch_compat.write_count(self._counter), self._current_digest()
-        self._has_changed = self._was_compared = False
+    def forget_writes(self) -> None:
+        self._writes = _torch_compat.write_count(self._counter)
+        if not self._is_held:
+            self.memory = None
 
-    def compare_once(self) -> None:
-        if not self._was_compared:
-            self._compare()
-
-    def _compare(self) -> None:
-        self._was_compared = True
-        if not self.was_written and self._current_digest() not in (None, self._digest):
-            self._has_changed = True
-
-    def _current_digest(self) -> int | None:
-        return None if (memory := self._memory) is None else xxhash.xxh3_64_intdigest(memory.data)
-
-    def _release(self) -> None:
-        self._compare()
-        self._memory = None
+    def release(self) -> None:
+        self._is_held = False
+        if not self.is_written:
+            self.memory = None
 
 
 class Copies:
-    """It watches the latest copies that `state_dict` and `slots` have given out, and keeps none of them alive.
+    """It watches torch's count of the writes to each copy that `state_dict` or `slots` has given out."""
 
-    A copy may be changed in order to be loaded, so the warning waits until the table is next used.
-    """
+    def __init__(self, table_name: str) -> None:
+        self._table_name, self._lock = table_name, threading.RLock()
+        self._copies: list[_Copy] = []
+        self._shared_moment: Moment | None = None  # Until the table changes, any rank may have a copy to write back.
+        self.may_land = False  # whether `land` has anything to look at
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._lock = handle, threading.RLock()
-        self._watched: list[_Watched] = []
-
-    def watch(self, field: str, copy: Tensor) -> Tensor:
+    def watch(self, field: str, copy: Tensor, rows: TableRows, *, can_land: bool) -> Tensor:
         """The tensor to give out in place of `copy`, whose memory it shares."""
         if not copy.is_cpu:
             return copy
         memory = copy.view(torch.uint8).numpy()
-        tensor = torch.from_numpy(loan := memory.view()).view(copy.dtype)
-        watched = _Watched(field, memory, loan, tensor)
+        tensor = torch.from_numpy(exported := memory.view()).view(copy.dtype)
+        watched = _Copy(field, memory, tensor, _moment(rows) if can_land else None)
+        weakref.finalize(exported, watched.release).atexit = False
         with self._lock:
-            self._watched = [*self._watched, watched][-_MAX_WATCHED:]
+            self._copies.append(watched)
+            self.may_land = True
+            self._shared_moment = watched.moment if rows.is_on_several_ranks else None
         return tensor
 
-    def forgive(self, fields: Container[str]) -> None:
-        """Says that these fields have been loaded, which supersedes earlier writes to their copies."""
+    def note_load(self, fields: Container[str]) -> None:
+        """A load supersedes earlier writes to the copies of its fields."""
         with self._lock:
-            for one in self._watched:
-                if one.field in fields:
-                    one.forgive()
+            for copy in self._copies:
+                if copy.field in fields:
+                    copy.forget_writes()
 
-    def warn_if_written(self, *, is_lookup: bool = False) -> None:
-        if not self._watched:
-            return
+    def land(self, rows: TableRows, *, may_raise: bool) -> None:
+        """Writes back each copy that has changed, if the table has not. If both have, it raises once."""
         with self._lock:
-            if is_lookup:
-                for one in self._watched:
-                    one.compare_once()
-            held = [one for one in self._watched if one.is_held]
-            written = [one.field for one in self._watched if one.was_written]
-            if written and is_inside("torch.distributed.checkpoint"):  # It reads the state again before it loads.
-                return
-            self._watched = [one for one in held if one.field not in written]
-        if written:
-            self._handle.notices.warn(
-                "copy",
-                f"An in-place write to {written[0]!r} from state_dict() or slots() did not reach table "
-                f"{self._handle.table_name!r}: on XLA, and where a table is sharded, they give copies, as does a "
-                "Vocabulary's state_dict(). Pass the changed dict to load_state_dict(), or write through .weight or "
-                "write_rows().",
-            )
+            now, self._copies = _moment(rows), [copy for copy in self._copies if copy.memory is not None]
+            written = {copy.field: copy for copy in self._copies if copy.is_written and copy.moment == now}
+            if self._shared_moment == now:
+                self._require_same_on_all_ranks(rows, sorted(written))
+            else:
+                self._shared_moment = None
+            if written:
+                rows.write_all({name: torch.from_numpy(one.memory).view(one.dtype) for name, one in written.items()})
+                for copy in self._copies:
+                    if copy.moment == now and written.get(copy.field, copy) is copy:
+                        copy.moment = _moment(rows)
+                        copy.forget_writes()
+                self._shared_moment = self._shared_moment and _moment(rows)
+            self.may_land = bool(self._copies or self._shared_moment)
+            if may_raise and (lost := [copy.field for copy in self._copies if copy.is_written]):
+                raise self._refusal(lost, "The table has changed since, or has a Vocabulary")
+
+    def _require_same_on_all_ranks(self, rows: TableRows, fields: list[str]) -> None:
+        mask = sum(1 << number for number, name in enumerate(rows.fields) if name in fields)
+        action = f"using table {self._table_name!r}"
+        highest, negated_lowest = rows.stack.exchange.ranks.agree([mask, -mask], None, action)
+        if highest != -negated_lowest:
+            raise self._refusal(fields, "The table is sharded, and only some ranks made that write")
+
+    def _refusal(self, fields: list[str], reason: str) -> RuntimeError:
+        self.note_load(fields)
+        return RuntimeError(
+            f"An in-place write to a tensor from state_dict() or slots() cannot reach table {self._table_name!r}, of "
+            f"which it is a copy. {reason}. Pass the changed dict to load_state_dict(), or clone() before you write."
+        )

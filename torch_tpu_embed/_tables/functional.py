@@ -1,4 +1,4 @@
-"""The lookups of `torch.nn.Embedding` and `torch.nn.EmbeddingBag`, in a collection's lone table."""
+"""The lookups of `torch.nn.Embedding` and `torch.nn.EmbeddingBag`, in one table."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from torch_tpu_embed._inputs.bags import Bags, Feature, bag_of_entries, make_bag
 from torch_tpu_embed._inputs.offsets import BagInput, bag_input, check_integers, on_host
 from torch_tpu_embed._inputs.ragged import Ragged
 from torch_tpu_embed._runtime import outside_inference_mode, runtime_of
-from torch_tpu_embed._tables.collection import TableCollection
+from torch_tpu_embed._tables.lookup import Lookup
 
 T = TypeVar("T")
 
@@ -25,25 +25,26 @@ T = TypeVar("T")
 class Reader(NamedTuple):
     """One module's view of a table. Tied modules differ in their feature."""
 
-    collection: TableCollection
-    tensor: Tensor  # what the module holds as the table's Parameter
+    table: Lookup
+    device: torch.device
     feature: Feature
-    in_training: bool  # the module's mode
 
     @property
     def kernels(self) -> Kernels:
-        return self.collection.row_stack(self.tensor).kernels
+        return self.table.row_stack().kernels
+
+    def with_padding(self, padding_id: int | None) -> "Reader":
+        if padding_id is None:
+            return self
+        return self._replace(feature=dataclasses.replace(self.feature, padding_id=padding_id))
 
     def is_on_device(self, *values: Any) -> bool:
         """Whether any of the values is on the table's device, and cannot be read there without cutting a graph."""
-        device = self.tensor.device
-        return runtime_of(device).is_lazy and any(
-            isinstance(v, Tensor) and v.device.type == device.type for v in values
-        )
+        kind = self.device.type
+        return runtime_of(self.device).is_lazy and any(isinstance(v, Tensor) and v.device.type == kind for v in values)
 
     def lookup(self, read: Callable[[], Bags], fixed_id: int | None = None) -> Tensor:
-        batch = self.collection.inputs.pack(lambda: [read()])
-        return self.collection.lookup(batch, [self.tensor], [self.in_training], fixed_id)[0]
+        return self.table.of_batch(self.table.lookups.inputs.pack(lambda: [read()]), fixed_id)[0]
 
 
 @outside_inference_mode
@@ -56,10 +57,10 @@ def embedding(reader: Reader, ids: Any, padding_idx: int | None, live: Tensor | 
         feature, padding_idx = dataclasses.replace(feature, padding_id=padding_idx), None
     elif reader.is_on_device(ids):
         _, length = _agree(reader, lambda: check_integers("input", ids, feature.subject), Tensor.numel)
-        reader.collection.lookups.device_checks.note_shape(tuple(ids.shape), None)
+        reader.table.lookups.device_checks.note_shape(tuple(ids.shape), None)
         flat = ids.reshape(-1).long()
         samples = _runs(flat, math.prod(ids.shape[1:]))
-        valid = reader.collection.lookups.device_checks.valid_ids(feature, flat, samples)
+        valid = reader.table.lookups.device_checks.valid_ids(feature, flat, samples)
         if live is not None:
             valid = valid & live.expand(ids.shape).reshape(-1)
         rows = _device_rows(reader, flat, valid, length, padding_idx)
@@ -80,7 +81,7 @@ def _jagged_rows(reader: Reader, ids: Any, padding_idx: int | None) -> Tensor:
     def check() -> None:
         if ids.layout != torch.jagged:
             raise TypeError(f"{subject}: a nested tensor must be made with layout=torch.jagged.")
-        if runtime_of(reader.tensor.device).is_lazy:
+        if runtime_of(reader.device).is_lazy:
             raise TypeError(f"{subject}: XLA has no jagged tensors. Look up ids.values(), and keep ids.offsets().")
 
     _agree(reader, check, lambda _: 0)
@@ -134,14 +135,14 @@ def _agree(reader: Reader, read: Callable[[], T], size: Callable[[T], int]) -> t
     try:
         value = read()
     except Exception as error:
-        reader.collection.lookups.agree_on_length(0, error)
+        reader.table.lookups.agree_on_length(0, error)
         raise
-    return value, reader.collection.lookups.agree_on_length(size(value), None)
+    return value, reader.table.lookups.agree_on_length(size(value), None)
 
 
 def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> Tensor:
     """Host ids whose rows are looked up one by one, up to a static length, and pooled under autograd."""
-    feature, device = reader.feature, reader.tensor.device
+    feature, device = reader.feature, reader.device
     unpadded = dataclasses.replace(feature, padding_id=None)
 
     def read() -> Bags:
@@ -152,7 +153,7 @@ def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> 
 
     flat, length = _agree(reader, read, lambda flat: max(len(flat.ids), 1))
     if runtime_of(device).static_shapes:
-        (length,) = reader.collection.lookups.unpooled_capacity.grow([length], torch.is_grad_enabled())
+        (length,) = reader.table.lookups.unpooled_capacity.grow([length], torch.is_grad_enabled())
     bags = parse()
     count, present = len(flat.ids), np.zeros(length, bool)
     present[:count] = flat.ids != feature.padding_id
@@ -163,14 +164,12 @@ def _unpooled_bags(reader: Reader, parse: Callable[[], BagInput], mode: str) -> 
     weights = None if bags.weights is None else F.pad(bags.weights.reshape(-1)[:count], (0, length - count)).to(device)
     samples = torch.from_numpy(bag_of_row).to(device)
     if weights is not None and reader.is_on_device(bags.weights):
-        weights = weights.masked_fill(
-            ~reader.collection.lookups.device_checks.valid_weights(feature, weights, samples), 0
-        )
+        weights = weights.masked_fill(~reader.table.lookups.device_checks.valid_weights(feature, weights, samples), 0)
     return pool_rows(reader.kernels, rows, samples, bags.bag_count, mode, weights, None)
 
 
 def _device_bags(reader: Reader, parse: Callable[[], BagInput], mode: str, live: Tensor | None) -> Tensor:
-    feature, device, checks = reader.feature, reader.tensor.device, reader.collection.lookups.device_checks
+    feature, device, checks = reader.feature, reader.device, reader.table.lookups.device_checks
 
     def read() -> BagInput:
         bags = parse()
@@ -213,8 +212,8 @@ def _device_rows(reader: Reader, ids: Tensor, valid: Tensor, length: int, fixed_
     """The row of each valid id, and zeros for the others."""
     count, narrowed = ids.shape[0], ids.masked_fill(~valid, -1).int()
     if length == count:
-        return reader.collection.lookup_ids(narrowed, reader.tensor, fixed_id)
-    return reader.collection.lookup_ids(F.pad(narrowed, (0, length - count), value=-1), reader.tensor, fixed_id)[:count]
+        return reader.table.of_device_ids(narrowed, fixed_id)
+    return reader.table.of_device_ids(F.pad(narrowed, (0, length - count), value=-1), fixed_id)[:count]
 
 
 def _runs(ids: Tensor, width: int) -> Tensor:

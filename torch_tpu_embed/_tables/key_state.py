@@ -18,7 +18,8 @@ from torch_tpu_embed._core.vocabulary.state import InvalidState, KeyState, Reloa
 from torch_tpu_embed._inputs.key_batch import query_of
 from torch_tpu_embed._rules import WEIGHT
 from torch_tpu_embed._tables.collection import TableRef
-from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
 
 NAMES = tuple(f"vocabulary_{name}" for name in KeyState._fields)
 KEYS, LAST_SEEN = NAMES[:2]  # The optimizer's state has only these two.
@@ -50,13 +51,11 @@ def slot_keys(table: StoredTable) -> dict[str, Tensor]:
 def refuse_load_in_mid_step(ref: TableRef) -> None:
     """A load gives rows to other keys, so nothing may be on its way to them."""
     lookups, table = ref.collection.lookups, ref.table
-    if isinstance(table, StoredTable):
-        table.gradients.drop_zeroed()
-        if table.member in table.gradients.ledger.members:
-            raise RuntimeError(
-                f"Table {table.name!r} has gradients, whose rows a load would give to other keys. Call step() or "
-                "zero_grad() first."
-            )
+    if isinstance(table, StoredTable) and table.has_gradient:
+        raise RuntimeError(
+            f"Table {table.name!r} has gradients, whose rows a load would give to other keys. Call step() or "
+            "zero_grad() first."
+        )
     if lookups.enqueued or lookups.dequeued:
         raise RuntimeError(
             f"Table {table.name!r} has queued batches, whose rows a load would give to other keys. Finish them with "
@@ -103,7 +102,8 @@ class KeyLoad:
             if key_map.early_slots:
                 slots = _by_key(key_map, *key_map.early_slots, slots)
             write_own_rows(table.rows, {WEIGHT: weight, **slots})
-            table.copies.forgive([WEIGHT])
+            table.copies.note_load([WEIGHT])
+            table.note_write()
         else:
             with torch.no_grad():
                 parameter.copy_(weight)
@@ -153,7 +153,7 @@ class SlotLoad:
         early = {name: own[torch.from_numpy(is_early)] for name, own in values.items()}
         key_map.early_slots = (keys[is_early], early) if is_early.any() else None
         write_own_rows(rows, _by_key(key_map, keys, values, rows.initial_slots(len(key_map.own_rows))))
-        self._table.copies.forgive(self._slots)
+        self._table.copies.note_load(self._slots)
 
 
 def _row_count(table: Table, keys: object) -> int:

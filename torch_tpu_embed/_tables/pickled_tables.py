@@ -1,13 +1,46 @@
 """One table as the plain values that a copy or a pickle of its module holds."""
 
 import dataclasses
+import operator
+import threading
+import weakref
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 
 from torch_tpu_embed._core.vocabulary.state import KeyState, Reload, export
-from torch_tpu_embed._tables.tables import StoredTable, Table
+from torch_tpu_embed._rules import SGD, WEIGHT
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._tables.table import Table
+
+_thread = threading.local()
+
+
+class _Switch:
+    """When it is pickled or copied, it names the Parameter that this thread is copying together with its table."""
+
+    def __init__(self, parameter: object) -> None:
+        self.parameter = parameter
+
+    def __reduce__(self) -> Any:
+        _thread.switch = weakref.ref(self)
+        return bool, ()
+
+
+class _WithoutValues:
+    """It is pickled as a stored table's Parameter itself, so that ties to that survive, but without its values."""
+
+    def __init__(self, parameter: object) -> None:
+        self._items = _Switch(parameter), parameter, _Switch(None)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, (self._items, 1)
+
+
+def is_copied_with_table(parameter: object) -> bool:
+    switch = getattr(_thread, "switch", lambda: None)()
+    return switch is not None and switch.parameter is parameter
 
 
 def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
@@ -15,7 +48,11 @@ def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
 
     The rows of a vocabulary are never shared, since they go on to other keys.
     """
-    saved = {"config": table.config, "parameter": table.parameter, "padding_ids": sorted(table.padding_ids)}
+    saved: dict[str, Any] = {
+        "config": table.config,
+        "parameter": table.parameter,
+        "padding_ids": sorted(table.padding_ids),
+    }
     if table.key_map and not table.parameter.is_meta:
         saved["vocabulary"] = [torch.from_numpy(array) for array in export(table.key_map)]
         if early := table.key_map.early_slots:
@@ -23,8 +60,11 @@ def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
         if not isinstance(table, StoredTable):  # The Parameter is copied at another moment than the keys.
             saved["rows"] = table.copy_of(table.parameter).cpu()
     if isinstance(table, StoredTable):
-        saved["config"] = dataclasses.replace(table.config, dtype=table.parameter.dtype)
-        fields = saved["fields"] = table.rows.read_all(list(table.rows.fields))
+        table.land_writes()
+        saved["parameter"] = _WithoutValues(table.parameter)
+        if table.is_sparse:  # Its slots are its optimizer's state.
+            saved["config"] = dataclasses.replace(table.config, optimizer=SGD())
+        fields = saved["fields"] = table.rows.read_all([WEIGHT] if table.is_sparse else list(table.rows.fields))
         if table.key_map or not shares_rows:
             fields.update({name: whole.clone() for name, whole in fields.items() if table.rows.view(name) is not None})
         if table.key_map and get_spawning_popen():
@@ -37,7 +77,9 @@ def pickled_table(table: Table, *, shares_rows: bool) -> dict[str, Any]:
 
 def restore_table(table: Table, saved: dict[str, Any]) -> None:
     table.padding_ids.update(saved["padding_ids"])
-    if table.key_map and "vocabulary" in saved and not table.parameter.is_meta:
+    if not isinstance(table, StoredTable):
+        table.set_parameter(saved["parameter"])
+    if table.key_map and "vocabulary" in saved and not saved["parameter"].is_meta:
         Reload.of(table.key_map, KeyState(*(tensor.cpu().numpy() for tensor in saved["vocabulary"]))).apply()
         if "early_slots" in saved:
             keys, slots = saved["early_slots"]

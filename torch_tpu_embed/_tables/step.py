@@ -1,117 +1,119 @@
-"""One merged update of every table that has gradients, and the clipping that may come before it."""
+"""One merged update of every table that has a gradient."""
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torch_tpu_embed import _checks
 from torch_tpu_embed._callers import warn
-from torch_tpu_embed._core.table_set import Rates
+from torch_tpu_embed._core.table_gradient import TableGradient, contributions_of
+from torch_tpu_embed._core.table_set import Rates, TableSet
 from torch_tpu_embed._tables.collection import TableCollection
-from torch_tpu_embed._tables.tables import StoredTable
-from torch_tpu_embed._tensors import dtensors
+from torch_tpu_embed._tables.rate import StepRate
+from torch_tpu_embed._tables.stored_table import StoredTable
+from torch_tpu_embed._torch_compat import without_subclass_overrides
+
+Gradients = dict[StoredTable, TableGradient]
 
 
-def _drop_unapplied(collections: Sequence[TableCollection]) -> None:
-    """Leaves only the gradients that a step applies."""
-    for collection in collections:
-        for gradients in collection.gradients:
-            gradients.drop_zeroed_and_frozen()
+def by_stack(tables: Iterable[StoredTable]) -> dict[tuple[TableSet, int], list[StoredTable]]:
+    """The tables of each stack. The stacks of a module come in their own order."""
+    stacks: dict[TableSet, dict[int, list[StoredTable]]] = defaultdict(lambda: defaultdict(list))
+    for table in tables:
+        stacks[table.table_set][table.stack_number].append(table)
+    return {(table_set, number): own[number] for table_set, own in stacks.items() for number in sorted(own)}
+
+
+def begin_step(tables: Iterable[StoredTable]) -> None:
+    """A rank that has reduced a gradient alone raises here, since by the next lookup DDP may be waiting for it."""
+    agreed = set()
+    for table in tables:
+        if table.table_set.update_was_cut_short:
+            table.table_set.update_was_cut_short = False
+            warn(
+                f"The last update of {_checks.show(list(table.table_set.locations))} was interrupted, so only some of "
+                "its rows may have stepped. The gradients that it had begun to apply are dropped, so none steps twice."
+            )
+        if (group := table.lock.group) and group not in agreed and table.has_gradient:
+            agreed.add(group)
+            table.agree_before("stepping")
 
 
 class Step:
-    """Validates all updates before `apply` changes any table. Make it and apply it inside one `CHANGE`."""
+    """Validates all updates before `apply` changes any table. Make it and apply it under the tables' locks."""
 
-    def __init__(self, collections: Sequence[TableCollection]) -> None:
-        _drop_unapplied(collections)
-        self._called: dict[int, float] = {}
-        self._table_rates: list[tuple[StoredTable, float]] = []
-        self._updates = [(collection, self._check(collection)) for collection in collections]
+    def __init__(self, gradients: Gradients, rates: Mapping[StoredTable, StepRate]) -> None:
+        self._updates = []
+        for (table_set, number), tables in by_stack(gradients).items():
+            for table in tables:
+                table.land_writes()
+            stack, contributions = table_set.stacks[number], contributions_of(map(gradients.__getitem__, tables))
+            own = _by_member({table.member: rates[table] for table in tables}, len(stack.plan.tables))
+            table_set.placement.check_replicas()
+            stack.check_update(contributions, own.learning)
+            self._updates.append((table_set, number, tables, own, contributions))
 
-    def _check(self, collection: TableCollection) -> dict[int, Rates]:
-        """The rates of each of the collection's stacks that has gradients."""
-        table_set = collection.table_set
-        if table_set.update_was_cut_short:
-            table_set.update_was_cut_short = False
-            warn(
-                f"The last update of {_checks.show(list(collection.stored_tables))} was interrupted, so only some of "
-                "its rows may have stepped. The gradients that it had begun to apply are dropped, so that no row "
-                "steps twice."
-            )
-        rates_by_stack = {}
-        for number, gradients in enumerate(collection.gradients):
-            if members := sorted(gradients.ledger.members):
-                tables = {member: collection.stored_tables[gradients.handles[member].table_name] for member in members}
-                rates_by_stack[number] = self._rates(tables, len(gradients.handles))
-                table_set.check_update(number, rates_by_stack[number].learning)
-        return rates_by_stack
+    def apply(self, changed: Gradients | None = None) -> None:
+        """`changed` has the gradients, if clipping or a hook may have changed them since."""
+        for table_set, number, tables, rates, contributions in self._updates:
+            if changed is not None:
+                tables = [table for table in tables if table in changed]
+                contributions[:] = contributions_of([changed.pop(table) for table in tables])
+            if tables:
+                # Autograd then refuses a backward that has saved the old weights.
+                torch.autograd.graph.increment_version([table.parameter for table in tables])
+                table_set.update(number, contributions, rates, functools.partial(self._consume, tables))
 
-    def _rates(self, tables: dict[int, StoredTable], count: int) -> Rates:
-        """`tables` are those that step, by member, in a stack of `count`."""
-        learning, decay = {}, {}
-        for member, table in tables.items():
+    def _consume(self, tables: Iterable[StoredTable]) -> None:
+        """Runs just before the rows of `tables` change."""
+
+
+def _by_member(rates: Mapping[int, StepRate], count: int) -> Rates:
+    """A table that does not step takes another's rate, so that it causes no second pass."""
+    other = next(iter(rates.values()))._replace(decay=None)
+    _, learning, decay = zip(*(rates.get(member, other) for member in range(count)))
+    decays = any(share is not None for share in decay)
+    return Rates(np.array(learning, np.float32), np.array([one or 0 for one in decay], np.float32) if decays else None)
+
+
+class RuleStep(Step):
+    """The step of tables that have a rule. It consumes their gradients."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        called: dict[int, float] = {}
+        self._rates, self._consumed = dict[StoredTable, StepRate](), set[StoredTable]()
+        for table in gradients:
             if table.is_unshared_copy:
                 raise RuntimeError(
                     f"Table {table.name!r} has a Vocabulary, so this process got a copy of it, but shares the model's "
                     "other weights with its parent, which would miss this step. To train a model of its own, call "
                     "copy.deepcopy(model) first. To train the parent's, use keys=Hashed(), or a process_group."
                 )
-            rate = table.rate.for_step(self._called)
-            table.formula.check_rate(rate)
-            self._table_rates.append((table, rate))
-            learning[member] = table.rate.corrected(rate)
-            if (share := table.rate.decay(rate)) is not None:
-                decay[member] = share
-        # A table that does not step takes another's rate, so that it causes no second pass.
-        other = next(iter(learning.values()))
-        return Rates(_by_member(learning, other, count), _by_member(decay, 0.0, count) if decay else None)
+            self._rates[table], formula = table.rate.for_step(called), table.rows.stack.plan.formula
+            assert formula is not None
+            formula.check_rate(self._rates[table].nominal)
+        super().__init__(gradients, self._rates)
 
-    def apply(self) -> None:
-        try:
-            for collection, rates_by_stack in self._updates:
-                collection.table_set.update(rates_by_stack)
-                for gradients in collection.gradients:
-                    gradients.clear()
-                collection.lookups.device_checks.note_step()
-        finally:  # After an interruption, a table that still has its gradients has not stepped.
-            for table, rate in self._table_rates:
-                if table.member not in table.gradients.ledger.members:
-                    table.rate.note_step(rate)
+    def _consume(self, tables: Iterable[StoredTable]) -> None:
+        for table in tables:
+            table.drop_gradient()
+            table.rate.note_step(self._rates[table].nominal)
+            self._consumed.add(table)
+
+    def finish(self, collections: Iterable[TableCollection]) -> None:
+        """A step also ends the wait of the tables that it had nothing to apply to."""
+        for collection in collections:
+            collection.lookups.device_checks.note_step()
+            for table in collection.stored_tables.values():
+                if table not in self._consumed:
+                    table.drop_gradient()
 
 
-def _by_member(values: dict[int, float], default: float, count: int) -> np.ndarray:
-    return np.array([values.get(member, default) for member in range(count)], np.float32)
-
-
-def clip_gradients(collections: Sequence[TableCollection], dense: Sequence[Tensor], max_norm: float) -> Tensor:
-    """Scales the row gradients and the `dense` ones to a joint norm of at most `max_norm`, and returns the old one.
-
-    Call it under the collections' locks.
-    """
-    _drop_unapplied(collections)
-    merges, squares = [], dtensors.reduced([_squared_norm(gradient) for gradient in dense])
-    for collection in collections:
-        if collection.has_gradients():
-            collection.lookups.agree_before("clipping the gradients of")
-        for stack, gradients in zip(collection.table_set.stacks, collection.gradients):
-            if gradients.ledger.members:
-                with stack.runtime.tracing():
-                    merged = gradients.merged(stack)
-                    squares.append(stack.squared_norm(merged))
-                merges.append((stack, gradients.ledger, merged))
-    if not squares:
-        return torch.tensor(0.0, dtype=torch.float32)
-    norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for stack, ledger, merged in merges:
-        ledger.replace([stack.scaled(gradient, factor) for gradient in merged])
-    for gradient in dense:
-        dtensors.local_part(gradient).mul_(factor.to(gradient.device))
-    return norm
-
-
-def _squared_norm(gradient: Tensor) -> Tensor:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return values.abs().float().square().sum()
+def pending_gradients(tables: Iterable[StoredTable]) -> Gradients:
+    """What the next step of tables with a rule would apply: nothing for those that are frozen or were zeroed."""
+    with without_subclass_overrides():
+        gradients = {table: table.gradient() for table in tables if table.parameter.requires_grad}
+    return {table: gradient for table, gradient in gradients.items() if gradient and gradient.terms}

@@ -1,6 +1,7 @@
 """What a lookup does under a tracer or a transform, which cannot follow this library's kernels.
 
-A drop-in that is an ordinary Parameter runs `torch.nn`'s lookup there. Any other table refuses.
+A dense drop-in with no keys runs `torch.nn`'s lookup there, and under `torch.func` a stored one does too. Any other
+table refuses.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from torch_tpu_embed import _torch_compat
 from torch_tpu_embed._tables.collection import TableCollection
-from torch_tpu_embed._tables.tables import Table
+from torch_tpu_embed._tables.table import Table
 
 _VMAP = "torch.func.vmap"
 
@@ -23,7 +24,8 @@ def needs_stock_lookup(collection: TableCollection, *inputs: Any) -> bool:
     if not has_stock_lookup(collection):
         if tracer == _VMAP and _is_unaffected_by_vmap(collection.tables, inputs):
             return False
-        refuse(collection, tracer)
+        if not (tracer.startswith("torch.func") and collection.is_drop_in and not collection.tables[0].config.keys):
+            refuse(collection, tracer)
     return True
 
 
@@ -44,27 +46,15 @@ def refuse_recording(table: Table) -> None:
         )
 
 
-def refuse_transform_of_weight(table: Table) -> None:
-    if _torch_compat.function_transforms():
-        raise RuntimeError(
-            f"torch.func cannot follow the .weight of table {table.name!r}, which has an update rule. Use "
-            ".weight.detach(), or give it torch_tpu_embed.unconvert(model)."
-        )
-
-
 def has_stock_lookup(collection: TableCollection) -> bool:
     return collection.is_drop_in and not collection.stored_tables and not collection.tables[0].config.keys
 
 
 def refuse(collection: TableCollection, tracer: str) -> NoReturn:
     table = next(iter(collection.stored_tables.values()), collection.tables[0])
-    cause = (
-        "has an update rule"
-        if collection.stored_tables
-        else "has keys"
-        if collection.is_drop_in
-        else "is in a TPUEmbedding"
-    )
+    cause = "is in a TPUEmbedding" if not collection.is_drop_in else "has keys"
+    if collection.stored_tables:
+        cause = "is sparse" if collection.is_sparse else "has an update rule"
     raise RuntimeError(
         f"{tracer} cannot follow a lookup in table {table.name!r}, which {cause}. Give it "
         "torch_tpu_embed.unconvert(model), a copy that is made of torch's ops, or only the layers above the tables."

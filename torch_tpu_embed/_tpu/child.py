@@ -17,9 +17,11 @@ from torch_tpu_embed._config import FeatureConfig
 from torch_tpu_embed._core.vocabulary.owners import Requests
 from torch_tpu_embed._inputs.bags import Bags
 from torch_tpu_embed._inputs.key_batch import query_of
+from torch_tpu_embed._modules.parameters import dense_parameters
 from torch_tpu_embed._modules.tpu_embedding import TPUEmbedding, collection_of
 from torch_tpu_embed._optim.optimizer import EmbeddingOptimizer
-from torch_tpu_embed._tables.tables import DenseTable
+from torch_tpu_embed._tables import storage
+from torch_tpu_embed._tables.table import DenseTable
 from torch_tpu_embed._tpu import compiler
 from torch_tpu_embed._tpu.job import Job
 from torch_tpu_embed._tpu.report import Report
@@ -32,7 +34,7 @@ def compile_job(job: Job) -> Report:
         embedding = _module_on_placeholders(job)
         activations = _trace_step(embedding, [_repeated(bags, job.chips) for _, bags in job.features])
     buffers = [tensor for stack in collection_of(embedding).table_set.stacks for tensor in stack.store.tensors()]
-    parameters = [parameter for parameter in embedding.parameters() if parameter.numel()]
+    parameters = dense_parameters(embedding)
     # Frozen tables are outputs too: a chip holds them whether or not the step changes them.
     proto = adapter.hlo_proto([*buffers, *parameters, *(one for one in activations if one.numel())])
     shapes = {tuple(tensor.shape) for tensor in buffers + parameters}
@@ -52,11 +54,11 @@ def _module_on_placeholders(job: Job) -> TPUEmbedding:
     features = [FeatureConfig(job.tables[table]) for table, _ in job.features]
     embedding = TPUEmbedding(features, device="meta", mesh=mesh, backend=job.backend)
     collection = collection_of(embedding)
-    collection.move(PlaceholderRuntime(adapter.current_device()))
+    storage.move(collection, PlaceholderRuntime(adapter.current_device()))
     for table in collection.tables:
         if isinstance(table, DenseTable):
             old = table.parameter
-            table.shared.replace(nn.Parameter(adapter.placeholder(old.shape, old.dtype), old.requires_grad))
+            table.set_parameter(nn.Parameter(adapter.placeholder(old.shape, old.dtype), old.requires_grad))
     return embedding
 
 
@@ -81,7 +83,7 @@ def _trace_step(embedding: TPUEmbedding, bags: list[Bags]) -> list[Tensor]:
     optimizers: list[torch.optim.Optimizer] = []
     if collection_of(embedding).stored_tables:
         optimizers.append(EmbeddingOptimizer(embedding, dense=False))
-    if dense := [parameter for parameter in embedding.parameters() if parameter.numel()]:
+    if dense := dense_parameters(embedding):
         optimizers.append(torch.optim.SGD(dense))
     _admit_keys(embedding, bags)
     activations = embedding(collection_of(embedding).inputs.pack(lambda: bags))

@@ -190,6 +190,27 @@ def kernel(build: Callable[..., Op | Sequence[Op]]) -> Callable[..., list[Tensor
     return call
 
 
+@functools.cache
+def exempt_from_replication(is_own: Callable[[Tensor], bool]) -> None:
+    """`xm.optimizer_step`, Accelerate and `xm.broadcast_master_param` offer no way to leave a tensor out."""
+    model = package().core.xla_model
+    fetch, broadcast = model._fetch_gradients, model.collective_broadcast
+
+    @functools.wraps(broadcast)
+    def broadcast_others(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+        shared = [one for one in tensors if not is_own(one)]
+        # torch-xla's collectives take only its own tensors.
+        ordinary = [one if type(one.detach()) is Tensor else one.detach().clone() for one in shared]
+        if ordinary:
+            broadcast(ordinary, *args, **kwargs)
+        for tensor, values in zip(shared, ordinary):
+            if values is not tensor:
+                tensor.detach().copy_(values)
+
+    model._fetch_gradients = lambda optimizer: [one for one in fetch(optimizer) if not is_own(one)]
+    model.collective_broadcast = broadcast_others
+
+
 def replica_all_to_all(tensor: Tensor, replicas: Sequence[int]) -> Tensor:
     """Exchanges equal runs of the first axis between replicas.
 

@@ -106,6 +106,11 @@ def add_rows(dense: Op, rows: Op, values: Op) -> Op:
 
 
 @adapter.kernel
+def put_rows(dense: Op, rows: Op, values: Op) -> Op:
+    return scatter(dense, rows, values, lambda old, new: new, ascending=True)
+
+
+@adapter.kernel
 def reduce_rows(start: Op, rows: Op, values: Op, *, largest: bool) -> Op:
     return scatter(start, rows, values, lambda a, b: a.max(b) if largest else a.min(b), ascending=False)
 

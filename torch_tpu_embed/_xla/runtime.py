@@ -61,6 +61,12 @@ class XlaRuntime(Runtime):
     def host_count(cls) -> int:
         return adapter.spmd_host_count()
 
+    def may_sync(self) -> bool:
+        return adapter.may_sync()
+
+    def exempt_from_replication(self, is_own: Callable[[Tensor], bool]) -> None:
+        adapter.exempt_from_replication(is_own)
+
     def connect(self, group: Any, ranks: Ranks) -> Callable[[Tensor], Tensor]:
         if adapter.is_spmd() or adapter.replica_count() != ranks.size:
             raise ValueError(

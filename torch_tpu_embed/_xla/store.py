@@ -68,7 +68,7 @@ class PackedStore(Store):
 
 
 class TensorStore(Store):
-    """Reads a `[rows, dim]` tensor that its owner updates."""
+    """An ordinary `[rows, dim]` tensor, which torch's own optimizers update."""
 
     def __init__(self, plan: StackPlan, weight: Tensor) -> None:
         self._weight = weight
@@ -80,4 +80,14 @@ class TensorStore(Store):
         return {WEIGHT: ops.take(self._weight, rows)[0]}
 
     def write(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        raise NotImplementedError("The tensor's owner writes to it.")
+        self._weight.copy_(ops.put_rows(self._weight, rows, values[WEIGHT].to(self._weight.dtype))[0])
+
+    def modify(self, rows: Tensor, change: Callable[[Fields], Fields], live: Tensor | None = None) -> None:
+        assert live is None
+        self.write(rows, change(self.read(rows, [WEIGHT])))
+
+    def view(self, member: int, name: str) -> Tensor:
+        return self._weight
+
+    def replace_memory(self, member: int, name: str, tensor: Tensor) -> None:
+        self._weight = tensor.detach()
