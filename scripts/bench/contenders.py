@@ -1,13 +1,17 @@
 """The contenders that only the full benchmark has."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from torch_tpu_embed._benchmark.contenders import Contender, Ours
-from torch_tpu_embed._benchmark.workloads import HostBags, Workload
+import torch_tpu_embed as te
+from torch_tpu_embed._benchmark.contenders import Contender, OnDevice, Ours
+from torch_tpu_embed._benchmark.workloads import RATE, HostBags, Workload
 
 
 class Tracing(Ours):
@@ -23,6 +27,38 @@ class Tracing(Ours):
         self.runtime.finish()
         del outputs
         return elapsed
+
+
+class UnderTorchOptimizer(OnDevice):
+    """A model of `nn.EmbeddingBag`s, stock or after `convert(model, sparse=True)`, with the same torch optimizer.
+
+    Stock's gradients are sparse if the optimizer steps `by_row`.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        device: str,
+        make: Callable[..., Optimizer],
+        *,
+        by_row: bool,
+        converted: bool,
+        host_ids: bool = False,
+    ) -> None:
+        super().__init__(workload, device)
+        options: dict[str, Any] = {"freeze": False, "mode": "sum", "sparse": by_row}
+        tables = [
+            nn.EmbeddingBag.from_pretrained(torch.zeros(size, workload.dim), **options) for size in workload.sizes
+        ]
+        self.model = (te.convert(nn.ModuleList(tables), sparse=True) if converted else nn.ModuleList(tables)).to(device)
+        self.optimizer, self.ids_device = make(self.model.parameters(), lr=RATE), "cpu" if host_ids else device
+
+    def arrange(self, batch: list[HostBags]) -> Any:
+        return [(ids.to(self.ids_device), splits[:-1].to(self.ids_device)) for ids, splits in batch]
+
+    def look_up(self, batch: Any) -> list[Tensor]:
+        self.optimizer.zero_grad()
+        return [table(*bags) for table, bags in zip(self.model, batch)]
 
 
 class Prepare(Ours):

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, optim
 
 import torch_tpu_embed as te
-from bench.contenders import JaxPacking, Prepare, Tracing
+from bench.contenders import JaxPacking, Prepare, Tracing, UnderTorchOptimizer
 from bench.memory import resident_bytes
 from torch_tpu_embed._benchmark.contenders import Bagged, Contender, Fbgemm, Ours
 from torch_tpu_embed._benchmark.race import STOCK_STEPS, Figures, race, take_turns
@@ -26,6 +26,8 @@ Enter = Callable[[Workload], Contender]
 Vary = Callable[[Workload], Workload]
 
 on_cpu, on_xla = (functools.partial(Ours, device=device) for device in ("cpu", "xla"))
+_BY_ROW: dict[str, Any] = {"SGD": optim.SGD, "Adagrad": optim.Adagrad, "SparseAdam": optim.SparseAdam}
+_WHOLE: dict[str, Any] = {"AdamW": optim.AdamW, "momentum": functools.partial(optim.SGD, momentum=0.9)}
 
 
 def _same(workload: Workload) -> Workload:
@@ -43,6 +45,19 @@ def against_fbgemm(**changes: Any) -> Run:
 def converted_on_the_cpu(**changes: Any) -> Run:
     ours, stock = (functools.partial(Bagged, device="cpu", converted=converted) for converted in (True, False))
     return against(ours, stock, lambda workload: replace(workload, **changes))
+
+
+def sparse_against_stock(name: str, device: str = "cpu", *, host_ids: bool = False, **changes: Any) -> Run:
+    """For an optimizer that steps every row, tables are capped so that both contenders fit in memory."""
+    make, by_row = (_BY_ROW | _WHOLE)[name], name in _BY_ROW
+    enter = functools.partial(UnderTorchOptimizer, device=device, make=make, by_row=by_row)
+
+    def vary(workload: Workload) -> Workload:
+        workload = replace(workload, **changes)
+        return workload if by_row else workload.with_at_most(100_000).with_fixed_bags()
+
+    ours = functools.partial(enter, converted=True, host_ids=host_ids)
+    return against(ours, functools.partial(enter, converted=False), vary)
 
 
 def scaled(ours: Enter, larger: Vary, smaller: Vary) -> Run:
@@ -112,7 +127,7 @@ class Measure(NamedTuple):
 _RETAINING, _BOTH = ("retaining",), ("default", "retaining")
 _ROWWISE = te.RowwiseAdagrad(RATE, initial_accumulator_value=0, epsilon=EPSILON)
 _TEN_TIMES = Workload.with_ten_times_the_ids
-_SMALL = {
+_SMALL: dict[int, dict[str, Any]] = {
     2: {"sizes": (100_000,) * 2, "dim": 32, "batch_size": 64},
     26: {"sizes": (50_000,) * 26, "dim": 16, "batch_size": 256},
 }
@@ -134,6 +149,15 @@ MEASURES = {
         for count, sizes in _SMALL.items()
         for name, rule in {"SGD": te.SGD(RATE), "Adagrad": ADAGRAD}.items()
     },
+    **{
+        f"sparse_{name.lower()}": Measure(f"sparse=True / stock, CPU, {name}", sparse_against_stock(name))
+        for name in _BY_ROW | _WHOLE
+    },
+    "sparse_small": Measure(
+        "sparse=True / stock, CPU, 26 small tables, AdamW",
+        sparse_against_stock("AdamW", **_SMALL[26], bag_size=1, ragged=False),
+        has_workload=False,
+    ),
     "custom": Measure("CustomRule / the same built in, CPU", against(_with_a_custom_rule, on_cpu)),
     "cpu_ids": Measure("Ten times the ids / the ids, CPU", scaled(on_cpu, _TEN_TIMES, _same)),
     "cpu_drift": Measure("Memory near step 2,000 / near step 300, CPU", memory_drift(on_cpu), "MB"),
@@ -147,6 +171,12 @@ MEASURES = {
     "ids": Measure("Ten times the ids / the ids, XLA", scaled(on_xla, _TEN_TIMES, _same), "ms", _RETAINING),
     "host_ids": Measure("Converted, host ids / stock, XLA", converted_on_xla(host_ids=True), "ms", _BOTH),
     "device_ids": Measure("Converted, device ids / stock, XLA", converted_on_xla(host_ids=False), "ms", _BOTH),
+    **{
+        f"sparse_{ids}_ids": Measure(
+            f"sparse=True, {ids} ids / stock, XLA, AdamW", sparse_against_stock("AdamW", "xla", host_ids=ids == "host")
+        )
+        for ids in ("host", "device")
+    },
     "peak": Measure("Peak memory / tables and slots, XLA", peak_memory, "MB", _RETAINING),
     "drift": Measure("Memory near step 2,000 / near step 300, XLA", memory_drift(on_xla), "MB", _RETAINING),
 }
