@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_tpu_embed import _checks, _torch_compat
 from torch_tpu_embed._checkpoint.manifest import DTYPES, Node, dtype_name, is_count
 from torch_tpu_embed._tensors.dtensors import is_dtensor
-from torch_tpu_embed._tensors.wrapper import Wrapper, plain
+from torch_tpu_embed._tensors.wrapper import plain
 
 MAX_DEPTH = 64
 _EXACT_IN_JSON = 2**53
@@ -48,8 +48,6 @@ def encode(value: Any, where: str, add_tensor: Callable[[Tensor], int], depth: i
         if (metadata := _torch_compat.module_metadata(value)) is not None:
             node["metadata"] = inner(metadata, "._metadata")
         return node
-    if isinstance(value, Wrapper):
-        return _encode_tensor(value.plain("save"), where, add_tensor)
     if kind in (Tensor, nn.Parameter) or is_dtensor(value):
         return _encode_tensor(value, where, add_tensor)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in DTYPES and value.dtype.kind != "V":

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from torch_tpu_embed._core.locking import COPY, WRITE
 from torch_tpu_embed._optim.row_optimizers import Group, RowOptimizer, row_optimizer
+from torch_tpu_embed._optim.state import STEP
 from torch_tpu_embed._rules import Formula, Rule
 from torch_tpu_embed._tables.collection import TableRef
 from torch_tpu_embed._tables.storage import borrow_rule
@@ -21,8 +22,6 @@ from torch_tpu_embed._tables.stored_table import StoredTable
 from torch_tpu_embed._tables.weight import FieldCell, TableTensor, table_of_parameter
 from torch_tpu_embed._tensors.gradient import constant_in
 from torch_tpu_embed._tensors.wrapper import plain
-
-STEP = "step"
 
 _last_use: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 _clock = itertools.count()
